@@ -1,0 +1,69 @@
+cmake_minimum_required(VERSION 3.18)
+project(ssdtable LANGUAGES CXX)
+
+option(SSDTABLE_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_link_libraries(settings INTERFACE Threads::Threads)
+# Fused multiply-add would change results between instruction sets. The other two
+# flags change no result; they let loops with a square root or a select vectorise.
+target_compile_options(settings INTERFACE
+  -ffp-contract=off -fno-math-errno -fno-trapping-math
+  -Wall -Wextra -Wshadow $<$<BOOL:${SSDTABLE_WERROR}>:-Werror>)
+
+# _core: everything that needs no RocksDB.
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+  csrc/bindings/cache.cc
+  csrc/bindings/core.cc
+  csrc/bindings/kernels.cc
+  csrc/bindings/store.cc
+  csrc/cache/directory.cc
+  csrc/common/thread_pool.cc
+  csrc/kernels/cpu/dispatch.cc
+  csrc/kernels/lookup.cc
+  csrc/store/codec.cc
+  csrc/store/init.cc
+  csrc/store/keys.cc)
+target_link_libraries(_core PRIVATE settings)
+install(TARGETS _core LIBRARY DESTINATION ssdtable)
+
+# The CPU kernels are one source, compiled once per instruction set.
+function(add_cpu_kernels name)
+  add_library(cpu_${name} OBJECT csrc/kernels/cpu/instruction_set.cc)
+  target_link_libraries(cpu_${name} PRIVATE settings)
+  target_compile_definitions(cpu_${name} PRIVATE SSDTABLE_KERNELS=${name}_kernels)
+  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  target_link_libraries(_core PRIVATE cpu_${name})
+endfunction()
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+endif()
+
+# _rocksdb: the native engine. Without it the package runs on rocksdict.
+find_path(ROCKSDB_INCLUDE_DIR rocksdb/db.h)
+find_library(ROCKSDB_LIBRARY rocksdb)
+if(ROCKSDB_INCLUDE_DIR AND ROCKSDB_LIBRARY)
+  nanobind_add_module(_rocksdb NB_SUPPRESS_WARNINGS NOMINSIZE
+    csrc/bindings/rocksdb.cc
+    csrc/common/thread_pool.cc
+    csrc/store/engine.cc
+    csrc/store/keys.cc)
+  target_include_directories(_rocksdb SYSTEM PRIVATE ${ROCKSDB_INCLUDE_DIR})
+  target_link_libraries(_rocksdb PRIVATE settings ${ROCKSDB_LIBRARY})
+  set_target_properties(_rocksdb PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS _rocksdb LIBRARY DESTINATION ssdtable)
+else()
+  message(WARNING "RocksDB's headers were not found: building without the native engine")
+endif()

@@ -1,0 +1,97 @@
+#include "bindings/common.h"
+#include "store/codec.h"
+#include "store/keys.h"
+
+namespace ssdtable {
+
+void bind_store(nb::module_& m) {
+  using Tables = const Array1<const uint16_t>&;
+  using Ids = const Array1<const int64_t>&;
+  using In = const Array2<const uint8_t>&;
+  using Out = const Array2<uint8_t>&;
+
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("float16", Dtype::kFloat16)
+      .value("bfloat16", Dtype::kBfloat16);
+  nb::enum_<Distribution>(m, "Distribution")
+      .value("constant", Distribution::kConstant)
+      .value("uniform", Distribution::kUniform)
+      .value("normal", Distribution::kNormal);
+
+  nb::class_<Stream>(m, "Stream")
+      .def(nb::init<uint64_t, int64_t, int64_t>())
+      .def_ro("key", &Stream::key)
+      .def_ro("row_offset", &Stream::row_offset)
+      .def_ro("column_offset", &Stream::column_offset);
+  nb::class_<Initializer>(m, "Initializer").def(nb::init<Distribution, float, float, Stream>());
+  nb::class_<FieldCopy>(m, "FieldCopy").def(nb::init<int64_t, int64_t, int64_t>());
+  nb::class_<Layout>(m, "Layout").def(nb::init<int64_t, std::vector<FieldCopy>>());
+  nb::class_<TableCodec>(m, "TableCodec")
+      .def(nb::init<std::string, uint32_t, Initializer, std::vector<Layout>, int>());
+
+  nb::class_<Codec>(m, "Codec")
+      .def(nb::init<int64_t, Dtype, std::vector<float>, std::vector<TableCodec>>())
+      .def(
+          "keys",
+          [](const Codec& codec, Tables tables, Ids ids, Out keys) {
+            codec.keys(tables.data(), ids.data(), matrix(keys));
+          },
+          WithoutGil())
+      .def(
+          "encode",
+          [](const Codec& codec, Tables tables, In rows, const Array2<const float>& state,
+             Out values) {
+            codec.encode(tables.data(), matrix(rows), matrix(state), matrix(values));
+          },
+          WithoutGil())
+      .def(
+          "decode",
+          [](const Codec& codec, Tables tables, Ids ids, In values,
+             const Array1<const int32_t>& lengths, Out rows, const Array2<float>& state) {
+            return codec.decode(tables.data(), ids.data(), matrix(values), lengths.data(),
+                                matrix(rows), matrix(state));
+          },
+          WithoutGil())
+      .def(
+          "initial",
+          [](const Codec& codec, int64_t first_id, Out keys, Out values) {
+            codec.initial(first_id, matrix(keys), matrix(values));
+          },
+          WithoutGil());
+
+  m.def("key", [](uint32_t table, int64_t id) {
+    uint8_t bytes[kKeyBytes];
+    Key{table, id}.encode(bytes);
+    return nb::bytes(bytes, kKeyBytes);
+  });
+  m.def(
+      "ids_of",
+      [](In keys, const Array1<int64_t>& ids) {
+        for (size_t i = 0; i < ids.size(); ++i) ids(i) = Key::decode(matrix(keys)[i]).id;
+      },
+      WithoutGil());
+  m.def(
+      "find_in_writes",
+      [](In keys, const std::vector<std::pair<Array2<const uint8_t>, Array2<const uint8_t>>>& queue,
+         Out values, const Array1<int32_t>& lengths) {
+        std::vector<Write> writes;
+        for (const auto& [k, v] : queue) writes.push_back({matrix(k), matrix(v)});
+        find_in_writes(matrix(keys), writes, matrix(values), lengths.data());
+      },
+      WithoutGil());
+  m.def(
+      "narrow",
+      [](Dtype dtype, const Array2<const float>& values, Out rows) {
+        narrow(dtype, values.data(), values.size(), rows.data());
+      },
+      WithoutGil());
+  m.def(
+      "widen",
+      [](Dtype dtype, In rows, const Array2<float>& values) {
+        widen(dtype, rows.data(), values.size(), values.data());
+      },
+      WithoutGil());
+}
+
+}  // namespace ssdtable

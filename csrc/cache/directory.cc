@@ -1,0 +1,300 @@
+// Replacement is by frequency. A hand sweeps the slots a window at a time and takes the window's
+// lowest count, the least recently used on a tie. Counts halve now and then, and outlive eviction
+// in the History.
+#include "cache/directory.h"
+
+#include <mutex>
+
+#include "common/errors.h"
+#include "common/hash.h"
+#include "common/thread_pool.h"
+
+namespace ssdtable {
+namespace {
+
+constexpr int64_t kWindow = 32;
+constexpr int64_t kLookupsPerSlotBetweenAgeing = 32;
+constexpr int64_t kRowsPerTask = 4096;
+// Rows are found in blocks, one pass per memory access, so that the misses of a pass overlap.
+constexpr int64_t kBlock = 64;
+
+uint64_t hash_of(uint16_t table, int64_t id) { return draw(id, table); }
+uint32_t index_hash(uint64_t hash) { return uint32_t(hash >> 16); }
+
+void append(SlotList& list, uint16_t table, int64_t id, int32_t slot) {
+  list.tables.push_back(table);
+  list.ids.push_back(id);
+  list.slots.push_back(slot);
+}
+
+void add_once(std::vector<uint32_t>& loads, uint32_t load) {
+  if (std::ranges::find(loads, load) == loads.end()) loads.push_back(load);
+}
+
+}  // namespace
+
+// What one thread saw among its share of the rows.
+struct Directory::Tally {
+  Counters seen;
+  int64_t missing = 0;
+  std::vector<uint32_t> joins;
+};
+
+int64_t Directory::bytes(int64_t slots) {
+  return slots * int64_t(sizeof(Slot)) + SlotIndex::bytes(slots) + History::bytes(slots);
+}
+
+Directory::Directory(int64_t slots) : slots_(slots), index_(slots), history_(slots) {
+  SSDTABLE_CHECK(slots <= kMostSlots);
+}
+
+std::optional<Transfer> Directory::find(RowSet& rows, Purpose purpose, int threads) {
+  SSDTABLE_CHECK(rows.size() <= capacity());
+  tick(purpose, rows.size());
+  Transfer transfer{};
+  int64_t missing = 0;
+  std::mutex totals;
+  // The rows are distinct, so no two threads touch one slot.
+  parallel_for(rows.size(), kRowsPerTask, threads, [&](int64_t begin, int64_t end) {
+    Tally tally;
+    rows.by_table(begin, end, [&](uint16_t table, int64_t from, int64_t to) {
+      for (; from < to; from += kBlock) {
+        find_block(rows, table, from, std::min(to, from + kBlock), purpose, tally);
+      }
+    });
+    std::lock_guard lock(totals);
+    counters.lookups += tally.seen.lookups;
+    counters.lookup_misses += tally.seen.lookup_misses;
+    counters.distinct += tally.seen.distinct;
+    counters.distinct_misses += tally.seen.distinct_misses;
+    missing += tally.missing;
+    for (uint32_t load : tally.joins) add_once(transfer.joins, load);
+  });
+  if (missing == 0 && transfer.joins.empty()) return std::nullopt;
+  return transfer;
+}
+
+void Directory::tick(Purpose purpose, int64_t rows) {
+  if (purpose == Purpose::kAnnounce) {
+    ++announcement_;
+    live_announcements_ = std::min(live_announcements_ + 1, kMostAnnounced);
+    return;
+  }
+  if (++clock_ == 0) {
+    for (int32_t i = 0; i < touched_; ++i) slots_[i].demanded = 0;
+    clock_ = 1;
+  }
+  if (purpose != Purpose::kLookup || touched_ < capacity()) return;
+  lookups_since_ageing_ += rows;
+  if (lookups_since_ageing_ < kLookupsPerSlotBetweenAgeing * capacity()) return;
+  lookups_since_ageing_ = 0;
+  for (int32_t i = 0; i < touched_; ++i) slots_[i].count /= 2;
+  history_.halve();
+}
+
+int32_t Directory::slot_of(uint16_t table, int64_t id) const {
+  return index_.find(index_hash(hash_of(table, id)), [&](int32_t slot) {
+    return slots_[slot].id == id && slots_[slot].table == table;
+  });
+}
+
+void Directory::find_block(RowSet& rows, uint16_t table, int64_t begin, int64_t end,
+                           Purpose purpose, Tally& tally) {
+  int32_t* const found = rows.slots.data();
+  if (purpose != Purpose::kRevisit) {
+    uint32_t hashes[kBlock];
+    for (int64_t i = begin; i < end; ++i) {
+      hashes[i - begin] = index_hash(hash_of(table, rows.ids[i]));
+      index_.prefetch(hashes[i - begin]);
+    }
+    for (int64_t i = begin; i < end; ++i) {
+      found[i] = index_.find(hashes[i - begin], [](int32_t) { return true; });
+    }
+  }
+  for (int64_t i = begin; i < end; ++i) {
+    if (found[i] >= touched_) found[i] = kNoSlot;
+    if (found[i] != kNoSlot) __builtin_prefetch(&slots_[found[i]], 1);
+  }
+  // So far each slot is a guess: a caller's hint, or a match of the hash alone. A wrong guess may
+  // be another thread's slot, so only its id and table are read; no thread writes those here.
+  for (int64_t i = begin; i < end; ++i) {
+    const bool guessed = found[i] != kNoSlot && slots_[found[i]].id == rows.ids[i] &&
+                         slots_[found[i]].table == table && slots_[found[i]].occupied;
+    if (!guessed) found[i] = slot_of(table, rows.ids[i]);
+    if (found[i] == kNoSlot) {
+      ++tally.missing;
+      continue;
+    }
+    Slot& slot = slots_[found[i]];
+    touch(slot, purpose, rows.lookups[i], tally.seen);
+    if (slot.load != 0 && purpose != Purpose::kAnnounce) add_once(tally.joins, slot.load);
+  }
+}
+
+void Directory::touch(Slot& slot, Purpose purpose, int32_t lookups, Counters& seen) {
+  if (purpose == Purpose::kAnnounce) {
+    slot.awaited = awaited(slot) ? slot.awaited + (slot.awaited < UINT8_MAX) : 1;
+    slot.announced = announcement_;
+    return;
+  }
+  slot.demanded = clock_;
+  if (purpose == Purpose::kLookup) {
+    slot.count += slot.count < UINT8_MAX;
+    slot.awaited -= slot.awaited > 0;
+    seen.lookups += lookups;
+    seen.distinct += 1;
+    seen.lookup_misses += slot.unused ? lookups : 0;
+    seen.distinct_misses += slot.unused;
+  }
+  slot.unused = false;
+}
+
+bool Directory::awaited(const Slot& slot) const {
+  return slot.awaited > 0 && uint16_t(announcement_ - slot.announced) < live_announcements_;
+}
+
+void Directory::place(RowSet& rows, Purpose purpose, int64_t most, Transfer& transfer) {
+  if (++last_load_ == 0) ++last_load_;
+  transfer.load = last_load_;
+  bool spare_awaited = true;
+  rows.by_table(0, rows.size(), [&](uint16_t table, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end && most > 0; ++i) {
+      if (rows.slots[i] != kNoSlot) continue;
+      const uint64_t hash = hash_of(table, rows.ids[i]);
+      index_.prefetch(index_hash(hash));
+      history_.prefetch(hash);
+      int32_t at = take_free();
+      if (at == kNoSlot) {
+        at = choose_victim(spare_awaited);
+        if (at == kNoSlot && purpose == Purpose::kAnnounce) {
+          most = 0;
+          return;
+        }
+        if (at == kNoSlot) at = choose_victim(spare_awaited = false);
+        SSDTABLE_CHECK(at != kNoSlot);
+        const Slot& victim = slots_[at];
+        if (victim.dirty) append(transfer.evicted, victim.table, victim.id, at);
+        history_.remember(hash_of(victim.table, victim.id), victim.count);
+        vacate(at);
+      }
+      Slot& slot = slots_[at];
+      slot.id = rows.ids[i];
+      slot.table = table;
+      slot.load = transfer.load;
+      slot.count = uint8_t(history_.recall(hash));
+      slot.occupied = slot.unused = true;
+      index_.insert(index_hash(hash), at);
+      touch(slot, purpose, rows.lookups[i], counters);
+      append(transfer.missing, table, slot.id, at);
+      rows.slots[i] = at;
+      ++size_;
+      --most;
+    }
+  });
+}
+
+int32_t Directory::take_free() {
+  if (free_ == kNoSlot) return touched_ < capacity() ? touched_++ : kNoSlot;
+  const int32_t slot = free_;
+  free_ = int32_t(slots_[slot].id);
+  return slot;
+}
+
+// The rows of the last demand are never chosen: they are in use, or about to be updated.
+int32_t Directory::choose_victim(bool spare_awaited) {
+  int32_t best = kNoSlot;
+  uint64_t lowest = UINT64_MAX;
+  for (int64_t swept = 0; swept < capacity() && best == kNoSlot;) {
+    const int32_t end = int32_t(std::min(victim_hand_ + kWindow, capacity()));
+    for (int32_t at = victim_hand_; at < end; ++at) {
+      const Slot& slot = slots_[at];
+      const uint64_t worth = uint64_t(slot.count) << 32 | slot.demanded;
+      if (worth >= lowest || slot.demanded == clock_ || (spare_awaited && awaited(slot))) continue;
+      lowest = worth;
+      best = at;
+    }
+    swept += end - victim_hand_;
+    victim_hand_ = end == capacity() ? 0 : end;
+  }
+  return best;
+}
+
+void Directory::vacate(int32_t slot) {
+  index_.erase(index_hash(hash_of(slots_[slot].table, slots_[slot].id)), slot);
+  dirty_ -= slots_[slot].dirty;
+  --size_;
+  slots_[slot] = {};
+}
+
+void Directory::release(int32_t slot) {
+  vacate(slot);
+  slots_[slot].id = free_;
+  free_ = slot;
+}
+
+Buffer<int64_t> Directory::complete(const Transfer& transfer) {
+  Buffer<int64_t> wanted;
+  wanted.reserve(transfer.missing.slots.size());
+  for (int64_t i = 0; i < std::ssize(transfer.missing.slots); ++i) {
+    Slot& slot = slots_[transfer.missing.slots[i]];
+    if (slot.load != transfer.load) continue;
+    slot.load = 0;
+    wanted.push_back(i);
+  }
+  return wanted;
+}
+
+void Directory::abandon(const Transfer& transfer) {
+  for (int64_t slot : transfer.missing.slots) {
+    if (slots_[slot].load == transfer.load) release(int32_t(slot));
+  }
+}
+
+void Directory::mark_dirty(const RowSet& rows) {
+  for (int32_t at : rows.slots) {
+    SSDTABLE_CHECK(at != kNoSlot && slots_[at].demanded == clock_ && slots_[at].load == 0);
+    dirty_ += !slots_[at].dirty;
+    slots_[at].dirty = true;
+  }
+}
+
+SlotList Directory::take_dirty(int64_t most) {
+  SlotList taken;
+  for (; dirty_ > 0 && most > 0; ++dirty_hand_) {
+    if (dirty_hand_ == touched_) dirty_hand_ = 0;
+    Slot& slot = slots_[dirty_hand_];
+    if (!slot.dirty) continue;
+    append(taken, slot.table, slot.id, dirty_hand_);
+    slot.dirty = false;
+    --dirty_;
+    --most;
+  }
+  return taken;
+}
+
+void Directory::peek(const uint16_t* tables, const int64_t* ids, int64_t count,
+                     int64_t* slots) const {
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t slot = slot_of(tables[i], ids[i]);
+    slots[i] = slot != kNoSlot && slots_[slot].load == 0 ? slot : kNoSlot;
+  }
+}
+
+SlotList Directory::evict(const uint16_t* tables, const int64_t* ids, int64_t count) {
+  SlotList evicted;
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t slot = slot_of(tables[i], ids[i]);
+    if (slot == kNoSlot) continue;
+    if (slots_[slot].dirty) append(evicted, tables[i], ids[i], slot);
+    release(slot);
+  }
+  return evicted;
+}
+
+void Directory::forget_table(uint16_t table) {
+  for (int32_t at = 0; at < touched_; ++at) {
+    if (slots_[at].occupied && slots_[at].table == table) release(at);
+  }
+}
+
+}  // namespace ssdtable

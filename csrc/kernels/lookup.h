@@ -1,0 +1,78 @@
+// Plans one batch for the tables that share an arena: checks it, finds its distinct rows and lays
+// out what every kernel backend needs. A plan owns its arrays, so the caller may reuse its own.
+//
+// A batch is in FBGEMM's layout: feature f's bags are offsets[f * B] to offsets[(f + 1) * B].
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cache/row_set.h"
+
+namespace ssdtable {
+
+struct Feature {
+  int64_t index;   // among all the batch's features
+  int64_t column;  // of the pooled output
+  bool mean;
+};
+
+struct TableFeatures {
+  std::string name;
+  std::optional<int64_t> rows;  // nothing: any id is valid
+  std::vector<Feature> features;
+};
+
+struct BatchLayout {
+  std::vector<TableFeatures> tables;
+  int64_t features;  // in the whole batch, those of other arenas included
+  int64_t columns;   // of the output
+  bool pooled;       // if not, each id is a bag of its own and has a row of the output
+};
+
+// The backward pass's view of a Lookup: see Terms in arguments.h.
+struct Transposed {
+  RowSet rows;
+  Buffer<int64_t> offsets;
+  Buffer<int64_t> sources;
+  Buffer<float> scales;  // empty if all are 1
+};
+
+// Throws unless `offsets` start at zero, never fall and stay within `ids`. If `closed`, the last
+// is the end of the last bag; otherwise that bag runs to the end of the ids.
+void check_offsets(std::span<const int64_t> offsets, int64_t ids, bool closed);
+
+// See Bags in arguments.h. Bags and entries are in table order, not the caller's.
+struct Lookup {
+  Lookup(const BatchLayout& layout, std::span<const int64_t> ids,
+         std::span<const int64_t> batch_offsets, bool closed, const float* batch_weights,
+         int threads);
+
+  // Leaves out the tables that are not `active`.
+  Transposed transpose(const std::vector<bool>& active, int threads) const;
+  // Each entry's position in the caller's ids.
+  Buffer<int64_t> positions() const;
+
+  RowSet rows;
+  int64_t output_rows;
+  Buffer<int64_t> offsets;
+  Buffer<int64_t> targets;
+  Buffer<float> divisors;  // empty if all are 1
+  Buffer<int32_t> entries;
+  Buffer<float> weights;  // empty if all are 1
+
+ private:
+  struct Span {
+    int64_t position;
+    int64_t size;
+  };
+
+  void find_distinct(const BatchLayout& layout, const int64_t* ids, int threads);
+
+  std::vector<Span> spans_;          // of the caller's ids, one a feature
+  std::vector<int64_t> table_bags_;  // [tables + 1]
+};
+
+}  // namespace ssdtable

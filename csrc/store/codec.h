@@ -1,0 +1,63 @@
+// Translates between rows in memory and the keys and values that an engine holds.
+//
+// A value is a layout tag, the row, then the fields that the manifest lists for that tag. In
+// memory, rows and their state (the fields that the caller asked for) are separate arrays.
+// One codec serves tables of one dim and dtype; `tables[i]` is an index into its list of them.
+// It never changes, so any thread may use it.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/dtype.h"
+#include "common/matrix.h"
+#include "store/init.h"
+
+namespace ssdtable {
+
+struct FieldCopy {
+  int64_t value_offset;  // bytes into the value
+  int64_t state_offset;  // floats into the state
+  int64_t floats;
+};
+
+struct Layout {
+  int64_t value_bytes;
+  std::vector<FieldCopy> fields;
+};
+
+struct TableCodec {
+  std::string name;
+  uint32_t number;
+  Initializer init;
+  std::vector<Layout> layouts;  // by tag
+  int write_tag;                // the layout that is exactly the state, or -1 if there is none
+};
+
+struct Codec {
+  int64_t dim;
+  Dtype dtype;
+  std::vector<float> initial_state;
+  std::vector<TableCodec> codecs;
+
+  int64_t row_bytes() const { return dim * element_bytes(dtype); }
+
+  void keys(const uint16_t* tables, const int64_t* ids, Bytes out) const;
+
+  void encode(const uint16_t* tables, ConstBytes rows, Matrix<const float> state,
+              Bytes values) const;
+
+  // Rows whose length is kMissing are computed; returns how many were.
+  int64_t decode(const uint16_t* tables, const int64_t* ids, ConstBytes values,
+                 const int32_t* lengths, Bytes rows, Matrix<float> state) const;
+
+  // The keys and stateless values of the first table's initial rows, from `first_id` up.
+  void initial(int64_t first_id, Bytes keys, Bytes values) const;
+};
+
+// Rounds to nearest. `out` need not be aligned.
+void narrow(Dtype dtype, const float* values, int64_t count, uint8_t* out);
+void widen(Dtype dtype, const uint8_t* elements, int64_t count, float* out);
+
+}  // namespace ssdtable

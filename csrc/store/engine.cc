@@ -1,0 +1,188 @@
+#include "store/engine.h"
+
+#include <rocksdb/convenience.h>
+#include <rocksdb/utilities/checkpoint.h>
+#include <rocksdb/version.h>
+
+#include <array>
+
+#include "common/errors.h"
+#include "store/keys.h"
+
+namespace ssdtable {
+namespace {
+
+// Without io_uring a MultiGet reads serially, so the disk's queue depth comes from threads.
+// A task is a few neighbouring keys, which often share index and filter blocks.
+constexpr int64_t kMostKeysPerTask = 32;
+
+void check(const rocksdb::Status& status) {
+  if (!status.ok()) fail(status.IsCorruption() ? kCorruption : kStorage, status.ToString());
+}
+
+rocksdb::Slice slice(ConstBytes matrix, int64_t row) {
+  return {reinterpret_cast<const char*>(matrix[row]), size_t(matrix.columns)};
+}
+
+int32_t copy(const rocksdb::Slice& from, Bytes to, int64_t row) {
+  std::memcpy(to[row], from.data(), std::min<size_t>(from.size(), to.columns));
+  return int32_t(from.size());
+}
+
+}  // namespace
+
+Engine::Engine(const std::string& path, const std::string& options, bool read_only, int io_threads)
+    : io_threads_(io_threads) {
+  check(rocksdb::GetOptionsFromString(rocksdb::Options(), options, &options_));
+#if ROCKSDB_MAJOR >= 10
+  auto& db = db_;
+#else
+  rocksdb::DB* db = nullptr;
+#endif
+  check(read_only ? rocksdb::DB::OpenForReadOnly(options_, path, &db)
+                  : rocksdb::DB::Open(options_, path, &db));
+#if ROCKSDB_MAJOR < 10
+  db_.reset(db);
+#endif
+}
+
+std::shared_lock<std::shared_mutex> Engine::use() {
+  std::shared_lock lock(open_);
+  if (!db_) fail(kState, "the store is closed");
+  return lock;
+}
+
+void Engine::close() {
+  std::unique_lock lock(open_);
+  db_.reset();
+}
+
+void Engine::get(ConstBytes keys, Bytes values, int32_t* lengths) {
+  const auto lock = use();
+  Buffer<int64_t> order = key_order(keys);
+  std::erase_if(order, [&](int64_t i) { return lengths[i] != kMissing; });
+  const int64_t count = std::ssize(order);
+  const int64_t per_task = std::clamp<int64_t>(count / (4 * io_threads_), 1, kMostKeysPerTask);
+  readers_.run((count + per_task - 1) / per_task, io_threads_, [&](int64_t task) {
+    const int64_t* rows = order.data() + task * per_task;
+    const int64_t size = std::min(per_task, count - task * per_task);
+    std::array<rocksdb::Slice, kMostKeysPerTask> wanted;
+    std::array<rocksdb::PinnableSlice, kMostKeysPerTask> found;
+    std::array<rocksdb::Status, kMostKeysPerTask> statuses;
+    for (int64_t i = 0; i < size; ++i) wanted[i] = slice(keys, rows[i]);
+    db_->MultiGet(rocksdb::ReadOptions(), db_->DefaultColumnFamily(), size, wanted.data(),
+                  found.data(), statuses.data(), /*sorted_input=*/true);
+    for (int64_t i = 0; i < size; ++i) {
+      if (statuses[i].IsNotFound()) continue;
+      check(statuses[i]);
+      lengths[rows[i]] = copy(found[i], values, rows[i]);
+    }
+  });
+}
+
+void Engine::write(rocksdb::WriteBatch& batch) {
+  rocksdb::WriteOptions options;
+  options.disableWAL = true;
+  const auto lock = use();
+  check(db_->Write(options, &batch));
+}
+
+void Engine::put(ConstBytes keys, ConstBytes values) {
+  rocksdb::WriteBatch batch(keys.rows * (keys.columns + values.columns + 8) + 64);
+  // The memtable inserts ascending keys faster than scattered ones.
+  for (int64_t i : key_order(keys)) check(batch.Put(slice(keys, i), slice(values, i)));
+  write(batch);
+}
+
+void Engine::erase(ConstBytes keys) {
+  rocksdb::WriteBatch batch;
+  for (int64_t i = 0; i < keys.rows; ++i) check(batch.Delete(slice(keys, i)));
+  write(batch);
+}
+
+int64_t Engine::scan(const std::string& start, const std::string& end, Bytes keys, Bytes values,
+                     int32_t* lengths) {
+  const auto lock = use();
+  const rocksdb::Slice bound(end);
+  rocksdb::ReadOptions options;
+  options.iterate_upper_bound = &bound;
+  options.fill_cache = false;
+  const std::unique_ptr<rocksdb::Iterator> cursor(db_->NewIterator(options));
+  int64_t count = 0;
+  for (cursor->Seek(start); cursor->Valid(); cursor->Next()) {
+    copy(cursor->key(), keys, count);
+    lengths[count] = copy(cursor->value(), values, count);
+    if (++count == keys.rows) break;
+  }
+  check(cursor->status());
+  return count;
+}
+
+void Engine::erase_range(const std::string& start, const std::string& end) {
+  rocksdb::WriteBatch batch;
+  check(batch.DeleteRange(start, end));
+  write(batch);
+  // Files that lie wholly inside the range go at once, without being read by a compaction.
+  const auto lock = use();
+  const rocksdb::Slice first(start), bound(end);
+  check(rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &first, &bound, false));
+}
+
+void Engine::ingest(const std::vector<std::string>& paths) {
+  const auto lock = use();
+  rocksdb::IngestExternalFileOptions options;
+  options.move_files = true;
+  options.write_global_seqno = false;  // RocksDB 7.8 would edit the file, which commits share
+  check(db_->IngestExternalFile(paths, options));
+}
+
+void Engine::set_auto_compaction(bool enabled) {
+  const auto lock = use();
+  check(db_->SetOptions({{"disable_auto_compactions", enabled ? "false" : "true"}}));
+}
+
+void Engine::compact(const std::string& first, const std::string& last) {
+  const auto lock = use();
+  rocksdb::CompactRangeOptions options;
+  options.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
+  const rocksdb::Slice from(first), to(last);
+  check(db_->CompactRange(options, &from, &to));
+}
+
+void Engine::checkpoint(const std::string& path) {
+  const auto lock = use();
+  check(db_->Flush(rocksdb::FlushOptions()));
+  rocksdb::Checkpoint* created = nullptr;
+  check(rocksdb::Checkpoint::Create(db_.get(), &created));
+  check(std::unique_ptr<rocksdb::Checkpoint>(created)->CreateCheckpoint(path));
+}
+
+std::vector<Engine::File> Engine::files() {
+  const auto lock = use();
+  std::vector<rocksdb::LiveFileMetaData> live;
+  db_->GetLiveFilesMetaData(&live);
+  std::vector<File> result;
+  for (const auto& file : live) {
+    result.emplace_back(file.level, file.size, file.smallestkey, file.largestkey);
+  }
+  return result;
+}
+
+std::optional<std::string> Engine::property(const std::string& name) {
+  const auto lock = use();
+  std::string value;
+  return db_->GetProperty(name, &value) ? std::optional(value) : std::nullopt;
+}
+
+SstWriter::SstWriter(const Engine& engine, const std::string& path)
+    : writer_(rocksdb::EnvOptions(engine.options()), engine.options()) {
+  check(writer_.Open(path));
+}
+
+void SstWriter::add(ConstBytes keys, ConstBytes values) {
+  for (int64_t i = 0; i < keys.rows; ++i) check(writer_.Put(slice(keys, i), slice(values, i)));
+}
+
+void SstWriter::finish() { check(writer_.Finish()); }
+
+}  // namespace ssdtable
