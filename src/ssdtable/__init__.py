@@ -1,0 +1,44 @@
+"""Embedding tables larger than memory: rows on SSD, hot rows in a cache."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ssdtable.errors import Error
+
+if TYPE_CHECKING:
+    from ssdtable import optim
+    from ssdtable.nn import Embedding, EmbeddingBag, EmbeddingTables, Stats, dense_parameters
+    from ssdtable.store import Constant, Normal, Shard, Store, Table, Uniform
+
+__all__ = [
+    "Constant",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingTables",
+    "Error",
+    "Normal",
+    "Shard",
+    "Stats",
+    "Store",
+    "Table",
+    "Uniform",
+    "dense_parameters",
+    "optim",
+]
+
+_STORAGE = {"Constant", "Normal", "Shard", "Store", "Table", "Uniform"}
+
+
+# Names load on first use, so that storage alone never imports torch and the CLI starts quickly.
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("ssdtable")
+    if name == "optim":
+        return import_module("ssdtable.optim")
+    if name in __all__:
+        return getattr(import_module("ssdtable.store" if name in _STORAGE else "ssdtable.nn"), name)
+    raise AttributeError(f"module 'ssdtable' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "errors"]

@@ -1,0 +1,5 @@
+import sys
+
+from ssdtable.cli import main
+
+sys.exit(main())

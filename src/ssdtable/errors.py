@@ -1,0 +1,63 @@
+"""Every error derives from `Error`, and from the builtins that torch or Python would raise."""
+
+
+class Error(Exception):
+    """The base of all of ssdtable's errors."""
+
+
+class InvalidValueError(Error, ValueError, RuntimeError):
+    """An argument has a wrong value or shape. Nothing was changed."""
+
+
+class InvalidTypeError(Error, TypeError, ValueError, RuntimeError):
+    """An argument has a wrong type or dtype. Nothing was changed."""
+
+
+class IdOutOfRangeError(Error, IndexError, RuntimeError):
+    """An id is outside its table. Nothing was changed."""
+
+
+class NotFoundError(Error, KeyError):
+    """The store has no table or snapshot of that name."""
+
+    __str__ = Exception.__str__  # KeyError would quote the whole message
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The request is valid in torch, but not here."""
+
+
+class NoWeightError(Error, AttributeError):
+    """A module has no `.weight`: its rows are in a store."""
+
+
+class StateError(Error, RuntimeError):
+    """The store is closed, read-only, inherited through a fork or stopped by a failure."""
+
+
+class StorageError(Error, OSError):
+    """The disk or the file system refused an operation."""
+
+
+class StoreNotFoundError(StorageError, FileNotFoundError):
+    """There is no store at the path."""
+
+
+class StoreExistsError(StorageError, FileExistsError):
+    """A store cannot be created because something is at the path already."""
+
+
+class StoreLockedError(StorageError, RuntimeError):
+    """Another handle is using the store or the snapshot."""
+
+
+class CorruptionError(StorageError):
+    """A file of the store is damaged or missing."""
+
+
+class NewerFormatError(StorageError):
+    """The store was written by a later version of ssdtable."""
+
+
+class SsdtableWarning(UserWarning):
+    """The category of all of ssdtable's warnings."""

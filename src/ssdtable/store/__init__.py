@@ -1,0 +1,7 @@
+"""Tables on disk, with NumPy in and out. Nothing here imports torch."""
+
+from ssdtable.store.init import Constant, Normal, Uniform
+from ssdtable.store.store import Store
+from ssdtable.store.table import Shard, Table
+
+__all__ = ["Constant", "Normal", "Shard", "Store", "Table", "Uniform"]

@@ -1,0 +1,154 @@
+"""Reading and changing one table's rows. The caller holds the database's lock."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ssdtable import _core
+from ssdtable._arguments import INT64_MAX, INT64_MIN
+from ssdtable._sizes import MIB
+from ssdtable.store import arrays
+from ssdtable.store.arrays import Bytes, Floats, Ids
+from ssdtable.store.codec import Addresses, Codec, Records, ids_of
+from ssdtable.store.database import Database
+from ssdtable.store.engines.protocol import KEY_BYTES, MISSING, Engine
+from ssdtable.store.manifest import StoredTable
+
+# Long calls work in pieces, which bounds their buffers and lets Ctrl-C through.
+_PIECE_BYTES = 16 * MIB
+_MOST_READS = 2**15
+
+
+def fetch(database: Database, codec: Codec, addresses: Addresses) -> tuple[Records, int]:
+    """Rows as they are below the caches, and how many were computed. Needs no lock."""
+    records = codec.empty(len(addresses.ids))
+    computed = 0
+    for piece in _read_pieces(len(addresses.ids), codec):
+        part = addresses.take(piece)
+        values, lengths = database.queue.get(codec.keys(part), codec.widest_value)
+        out = Records(records.rows[piece], records.state[piece])
+        computed += codec.decode(part, values, lengths, out)
+    return records, computed
+
+
+def _read_pieces(count: int, codec: Codec) -> list[slice]:
+    return arrays.pieces(count, max(codec.widest_value, _PIECE_BYTES // _MOST_READS), _PIECE_BYTES)
+
+
+def read(database: Database, name: str, user_ids: Any) -> Floats:
+    stored = database.manifest[name]
+    ids = arrays.checked_ids(stored.table, user_ids)
+    if cache := database.caches.get(name):
+        rows = cache.read(name, ids.ravel())
+    else:
+        rows = fetch(database, Codec([stored]), Addresses.in_table(0, ids.ravel()))[0].rows
+    return arrays.widen(stored.table, rows).reshape(*ids.shape, stored.table.dim)
+
+
+def read_state(database: Database, name: str, user_ids: Any) -> dict[str, Floats]:
+    stored = database.manifest[name]
+    ids = arrays.checked_ids(stored.table, user_ids)
+    database.flush()
+    records, _ = fetch(database, Codec([stored], stored.fields), Addresses.in_table(0, ids.ravel()))
+    ends = np.cumsum([field.count for field in stored.fields])
+    return {
+        str(field.name): records.state[:, end - field.count : end].reshape(*ids.shape, field.count)
+        for field, end in zip(stored.fields, ends, strict=True)
+    }
+
+
+def write(database: Database, name: str, user_ids: Any, user_rows: Any) -> None:
+    stored = database.manifest[name]
+    ids, numbers = arrays.checked_ids(stored.table, user_ids), arrays.as_array("rows", user_rows)
+    arrays.check_rows_shape(stored.table, ids.shape, numbers)
+    ids = ids.ravel()
+    rows = arrays.narrow(stored.table, ids, numbers.reshape(len(ids), stored.table.dim))
+    last = arrays.last_of_each(ids)
+    codec = Codec([stored])
+    with database.changing():
+        _evict(database, stored, ids)
+        for piece in arrays.pieces(len(last), codec.widest_value, database.queue.most_bytes // 2):
+            keys = codec.keys(Addresses.in_table(0, ids[last[piece]]))
+            _put_keeping_state(database, codec, keys, rows[last[piece]])
+        database.queue.drain()
+
+
+def _put_keeping_state(database: Database, codec: Codec, keys: Bytes, rows: Bytes) -> None:
+    if codec.widest_value > codec.value_bytes:
+        values, lengths = database.queue.get(keys, codec.widest_value)
+    else:
+        values = np.empty((len(keys), codec.value_bytes), np.uint8)
+        lengths = np.full(len(keys), MISSING, np.int32)
+    stateless = lengths == MISSING
+    values[stateless, 0] = 0
+    lengths[stateless] = codec.value_bytes
+    values[:, 1 : codec.value_bytes] = rows
+    for length in np.unique(lengths):
+        alike = lengths == length
+        database.queue.put(keys[alike], values[alike, :length])
+
+
+def delete(database: Database, name: str, user_ids: Any) -> None:
+    stored = database.manifest[name]
+    ids = arrays.checked_ids(stored.table, user_ids).ravel()
+    codec = Codec([stored])
+    with database.changing():
+        _evict(database, stored, ids)
+        database.queue.drain()
+        for piece in arrays.pieces(len(ids), 4 * KEY_BYTES, database.queue.most_bytes):
+            database.engine.delete(codec.keys(Addresses.in_table(0, ids[piece])))
+
+
+def _evict(database: Database, stored: StoredTable, ids: Ids) -> None:
+    if len(ids):
+        database.touch(stored)
+    if cache := database.caches.get(stored.table.name):
+        cache.evict(stored.table.name, ids)
+
+
+def has_stored(database: Database, stored: StoredTable) -> bool:
+    database.flush()
+    ids, _ = scan_from(database.engine, stored, Codec([stored]), INT64_MIN, 1)
+    return len(ids) > 0
+
+
+def is_stored(database: Database, name: str, row: int) -> bool:
+    """For a table that has no cache."""
+    codec = Codec([database.manifest[name]])
+    _, computed = fetch(database, codec, Addresses.in_table(0, np.array([row])))
+    return not computed
+
+
+def scan_from(
+    engine: Engine, stored: StoredTable, codec: Codec, first_id: int, most: int
+) -> tuple[Ids, Records]:
+    """Up to `most` of the rows that the engine has, from `first_id` up."""
+    keys = np.empty((most, KEY_BYTES), np.uint8)
+    values = np.empty((most, codec.widest_value), np.uint8)
+    lengths = np.empty(most, np.int32)
+    start, end = _core.key(stored.number, first_id), stored.key_range[1]
+    count = engine.scan(start, end, keys, values, lengths)
+    ids, records = ids_of(keys[:count]), codec.empty(count)
+    codec.decode(Addresses.in_table(0, ids), values[:count], lengths[:count], records)
+    return ids, records
+
+
+def scan_row_bytes(stored: StoredTable) -> int:
+    """The memory that scanning takes for each row of a chunk."""
+    return 2 * Codec([stored]).widest_value + 4 * stored.table.dim + 32
+
+
+def scan(database: Database, name: str, chunk_bytes: int) -> Iterator[tuple[Ids, Floats]]:
+    """Takes the lock for each chunk, so the caller may use the store between chunks."""
+    first_id = INT64_MIN
+    while first_id <= INT64_MAX:
+        with database.using():
+            stored = database.manifest[name]
+            most = max(1, min(chunk_bytes, 4 * _PIECE_BYTES) // scan_row_bytes(stored))
+            database.flush()
+            ids, records = scan_from(database.engine, stored, Codec([stored]), first_id, most)
+        if len(ids) == 0:
+            return
+        first_id = int(ids[-1]) + 1
+        yield ids, arrays.widen(stored.table, records.rows)

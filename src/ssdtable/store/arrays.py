@@ -1,0 +1,100 @@
+"""Users' ids and rows: checks, and conversion to and from the stored dtype."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdtable import _core
+from ssdtable._arguments import INT64_MAX
+from ssdtable.errors import IdOutOfRangeError, InvalidTypeError, InvalidValueError
+from ssdtable.store.table import Table
+
+Ids = NDArray[np.int64]
+Indices = NDArray[np.int64] | NDArray[np.int32]
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+
+def as_array(name: str, values: Any) -> NDArray[Any]:
+    """A NumPy view of `values` where one is possible."""
+    if hasattr(values, "detach"):  # a torch tensor; NumPy has no bfloat16
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidValueError(f"{name} cannot be read as an array: {error}") from None
+
+
+def checked_ids(table: Table, ids: Any) -> Ids:
+    """Contiguous int64 ids of the same shape, all in the table's range."""
+    array = as_array("ids", ids)
+    if array.size == 0:
+        return np.empty(array.shape, np.int64)
+    if array.dtype.kind not in "iu":
+        raise InvalidTypeError(f"ids must be integers that fit int64, not {array.dtype}")
+    low, high = int(array.min()), int(array.max())
+    if table.rows is not None and (low < 0 or high >= table.rows):
+        raise IdOutOfRangeError(
+            f'id {low if low < 0 else high} is out of range for table "{table.name}" '
+            f"({table.rows} rows); pass rows=None to accept any int64"
+        )
+    if high > INT64_MAX:
+        raise IdOutOfRangeError(
+            f'id {high} for table "{table.name}" does not fit int64; '
+            'pass ids.view("int64") to use its 64 bits as they are'
+        )
+    return np.asarray(array, np.int64, order="C")
+
+
+def check_rows_shape(table: Table, ids_shape: tuple[int, ...], rows: Any) -> None:
+    if tuple(rows.shape) != (*ids_shape, table.dim):
+        raise InvalidValueError(
+            f"rows has shape {tuple(rows.shape)}; for ids of shape {ids_shape}, "
+            f'table "{table.name}" (dim {table.dim}) needs {(*ids_shape, table.dim)}'
+        )
+
+
+def narrow(table: Table, ids: Ids, rows: NDArray[Any]) -> Bytes:
+    """`[n, dim]` numbers as `[n, row_bytes]`, rounded to nearest. All must come out finite."""
+    if rows.dtype.kind not in "fiu":
+        raise InvalidTypeError(f"rows must be real numbers, not {rows.dtype}")
+    with np.errstate(over="ignore"):
+        if table.dtype == "bfloat16":
+            stored = np.empty((len(rows), table.row_bytes), np.uint8)
+            _core.narrow(_core.Dtype.bfloat16, np.ascontiguousarray(rows, np.float32), stored)
+        else:
+            stored = np.ascontiguousarray(rows, table.dtype).view(np.uint8)
+    finite = np.isfinite(widen(table, stored))
+    if not finite.all():
+        row, column = np.argwhere(~finite)[0]
+        raise InvalidValueError(
+            f'row {ids[row]} of table "{table.name}" has {rows[row, column]} in column {column}, '
+            f"which is not a finite {table.dtype}"
+        )
+    return stored
+
+
+def widen(table: Table, stored: Bytes) -> Floats:
+    """`[n, row_bytes]` as `[n, dim]` float32, which may share its memory."""
+    if table.dtype == "float32":
+        return stored.view(np.float32)
+    rows = np.empty((len(stored), table.dim), np.float32)
+    _core.widen(_core.Dtype[table.dtype], stored, rows)
+    return rows
+
+
+def last_of_each(ids: Ids) -> NDArray[np.intp]:
+    """The position of each distinct id's last occurrence, in id order."""
+    order = np.argsort(ids, kind="stable")
+    ordered = ids[order]
+    last = np.ones(len(ids), bool)
+    last[:-1] = ordered[:-1] != ordered[1:]
+    return order[last]
+
+
+def pieces(count: int, item_bytes: int, most_bytes: int) -> list[slice]:
+    """Cuts `count` items into slices of at most `most_bytes`, or of one item."""
+    step = max(1, most_bytes // item_bytes)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -1,0 +1,1 @@
+"""Writing whole tables: sorted SST files, made in chunks of bounded bytes and ingested at once."""

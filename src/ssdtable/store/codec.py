@@ -1,0 +1,104 @@
+"""Rows to and from the keys and values of an engine."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdtable import _core
+from ssdtable.store import init
+from ssdtable.store.arrays import Bytes, Floats, Ids
+from ssdtable.store.engines.protocol import KEY_BYTES, Lengths
+from ssdtable.store.manifest import Layout, StoredTable
+
+TableIndices = NDArray[np.uint16]
+
+
+class Addresses(NamedTuple):
+    """Names rows: each by its table's place in a codec's list, and its id."""
+
+    tables: TableIndices
+    ids: Ids
+
+    @classmethod
+    def in_table(cls, index: int, ids: Ids) -> "Addresses":
+        return cls(np.full(len(ids), index, np.uint16), ids)
+
+    def take(self, which: slice | NDArray[np.intp]) -> "Addresses":
+        return Addresses(self.tables[which], self.ids[which])
+
+
+class Records(NamedTuple):
+    rows: Bytes  # [n, row_bytes]
+    state: Floats  # [n, state_floats]
+
+
+class Codec:
+    """For tables of one dim and dtype, with `fields` as their state. Any thread may use it."""
+
+    def __init__(self, tables: Sequence[StoredTable], fields: Layout = ()) -> None:
+        shape = tables[0].table
+        self.row_bytes = shape.row_bytes
+        self.state_floats = sum(field.count for field in fields)
+        self.value_bytes = _value_bytes(shape.row_bytes, fields)
+        self.widest_value = max(_value_bytes(shape.row_bytes, f) for t in tables for f in t.layouts)
+        initial = [field.initial for field in fields for _ in range(field.count)]
+        codecs = [_table_codec(table, fields) for table in tables]
+        self._native = _core.Codec(shape.dim, _core.Dtype[shape.dtype], initial, codecs)
+
+    def empty(self, count: int) -> Records:
+        rows = np.empty((count, self.row_bytes), np.uint8)
+        return Records(rows, np.empty((count, self.state_floats), np.float32))
+
+    def keys(self, addresses: Addresses) -> Bytes:
+        keys = np.empty((len(addresses.ids), KEY_BYTES), np.uint8)
+        self._native.keys(addresses.tables, addresses.ids, keys)
+        return keys
+
+    def encode(self, addresses: Addresses, records: Records) -> Bytes:
+        values = np.empty((len(addresses.ids), self.value_bytes), np.uint8)
+        self._native.encode(addresses.tables, records.rows, records.state, values)
+        return values
+
+    def decode(self, addresses: Addresses, values: Bytes, lengths: Lengths, out: Records) -> int:
+        """Fills `out`, and returns how many rows were missing and so computed."""
+        return self._native.decode(*addresses, values, lengths, out.rows, out.state)
+
+    def initial(self, first_id: int, keys: Bytes, values: Bytes) -> None:
+        """Fills in the first table's initial rows, from `first_id` up."""
+        self._native.initial(first_id, keys, values)
+
+
+def ids_of(keys: Bytes) -> Ids:
+    ids = np.empty(len(keys), np.int64)
+    _core.ids_of(keys, ids)
+    return ids
+
+
+def _value_bytes(row_bytes: int, layout: Layout) -> int:
+    return 1 + row_bytes + 4 * sum(field.count for field in layout)
+
+
+def _table_codec(stored: StoredTable, fields: Layout) -> _core.TableCodec:
+    table = stored.table
+    state_offsets = {f.name: sum(g.count for g in fields[:i]) for i, f in enumerate(fields)}
+    layouts = [
+        _core.Layout(
+            _value_bytes(table.row_bytes, layout),
+            [
+                _core.FieldCopy(
+                    _value_bytes(table.row_bytes, layout[:i]), state_offsets[f.name], f.count
+                )
+                for i, f in enumerate(layout)
+                if f.name in state_offsets
+            ],
+        )
+        for layout in stored.layouts
+    ]
+    first, second = (*astuple(table.init), 0.0)[:2]
+    distribution = _core.Distribution[init.kind_of(table.init)]
+    initializer = _core.Initializer(distribution, first, second, stored.stream)
+    tag = stored.layouts.index(fields) if fields in stored.layouts else -1
+    return _core.TableCodec(table.name, stored.number, initializer, layouts, tag)

@@ -1,0 +1,139 @@
+"""One immutable state of a store: a folder with a RocksDB checkpoint and the record of it.
+
+RocksDB checksums its SST blocks, but opens a truncated MANIFEST without complaint, at an older
+state. So the record lists every file's size, and a hash of each that is not an SST.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ssdtable.errors import CorruptionError, NewerFormatError
+from ssdtable.store import files
+from ssdtable.store.manifest import Manifest
+
+FORMAT = 1
+
+ROWS = "rocksdb"
+_RECORD = "manifest.json"
+_CHECKSUM = "manifest.sha256"
+
+
+def check_format(version: object, path: Path) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise damaged(path, f"gives the format as {version!r}")
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"{path} is of format {version}, and this ssdtable reads up to format {FORMAT}; "
+            "upgrade ssdtable"
+        )
+
+
+def damaged(path: Path, how: str) -> CorruptionError:
+    return CorruptionError(f"the store is damaged: {path} {how}")
+
+
+@dataclass(frozen=True)
+class Commit:
+    path: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def seal(cls, path: Path, number: int, commit_id: str, manifest: Manifest) -> Commit:
+        """Writes the record for the checkpoint in `path`, and makes the folder durable."""
+        listing: dict[str, dict[str, object]] = {}
+        for file in sorted((path / ROWS).iterdir()):
+            listing[file.name] = {"bytes": file.stat().st_size}
+            if not _is_sst(file.name):  # RocksDB syncs an SST before it uses it
+                listing[file.name]["sha256"] = _sha256(file.read_bytes())
+                files.sync(file)
+        record = {
+            "format": FORMAT,
+            "commit": number,
+            "id": commit_id,
+            "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            **manifest.to_json(),
+            "files": listing,
+        }
+        data = json.dumps(record, indent=1).encode()
+        files.sync(path / ROWS)
+        files.write(path / _RECORD, data)
+        files.write(path / _CHECKSUM, f"{_sha256(data)}  {_RECORD}\n".encode())
+        files.sync(path)
+        return cls(path, json.loads(data))
+
+    @classmethod
+    def load(cls, path: Path) -> Commit:
+        data = _read(path / _RECORD)
+        if _read(path / _CHECKSUM).split()[:1] != [_sha256(data).encode()]:
+            raise damaged(path / _RECORD, f"does not match {path / _CHECKSUM}")
+        record = json.loads(data)
+        check_format(record["format"], path / _RECORD)
+        return cls(path, record)
+
+    @property
+    def number(self) -> int:
+        return int(self.record["commit"])
+
+    @property
+    def id(self) -> str:
+        return str(self.record["id"])
+
+    @property
+    def file_paths(self) -> list[Path]:
+        return [self.path / ROWS / name for name in self.record["files"]]
+
+    def manifest(self) -> Manifest:
+        """A copy that the caller may change."""
+        return Manifest.from_json(json.loads(json.dumps(self.record)))
+
+    def damage(self) -> list[CorruptionError]:
+        """What is wrong with its files, short of reading the SSTs."""
+        found = []
+        for path, expected in zip(self.file_paths, self.record["files"].values(), strict=True):
+            if not path.is_file():
+                found.append(damaged(path, "is missing"))
+            elif (size := path.stat().st_size) != expected["bytes"]:
+                found.append(damaged(path, f"has {size} bytes, not {expected['bytes']}"))
+            elif "sha256" in expected and _sha256(path.read_bytes()) != expected["sha256"]:
+                found.append(damaged(path, "does not match its checksum"))
+        return found
+
+    def check(self) -> Commit:
+        if found := self.damage():
+            raise found[0]
+        return self
+
+    def clone_rows(self, target: Path) -> None:
+        """Makes a RocksDB that can be written to without changing this one."""
+        target.mkdir()
+        for path in self.file_paths:
+            (files.link if _is_sst(path.name) else files.copy)(path, target / path.name)
+        files.sync(target)
+
+    def clone(self, target: Path) -> None:
+        target.mkdir()
+        self.clone_rows(target / ROWS)
+        for name in (_RECORD, _CHECKSUM):
+            files.copy(self.path / name, target / name)
+        files.sync(target)
+
+
+def _is_sst(name: str) -> bool:
+    return name.endswith(".sst")
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None

@@ -1,0 +1,242 @@
+"""An open store's working state, which `Store` and the caches above it share.
+
+Invariants
+- A row's current value is in its table's cache if it is there, else in the write queue, else in
+  the engine, else computed.
+- Every call is made under `lock`, except reads through `queue`.
+- A change that fails halfway sets `failure`, and nothing more is read, written or committed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from ssdtable._interrupts import uninterrupted
+from ssdtable.errors import InvalidValueError, StateError
+from ssdtable.store import compaction, engines, files
+from ssdtable.store.arrays import Bytes, Ids
+from ssdtable.store.commit import ROWS, Commit
+from ssdtable.store.engines.tuning import Tuning
+from ssdtable.store.folder import HEAD, Folder
+from ssdtable.store.locks import Lock
+from ssdtable.store.manifest import Manifest, StoredTable
+from ssdtable.store.table import check_same_shape
+from ssdtable.store.workers import Workers
+from ssdtable.store.write_queue import WriteQueue
+
+_MEMORY_PROPERTIES = ("rocksdb.block-cache-usage", "rocksdb.size-all-mem-tables")
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: str
+    io_memory: int
+    io_threads: int
+    read_only: bool = False
+    keep_snapshots: int | None = None
+
+
+class Cache(Protocol):
+    """What holds newer copies of some tables' rows."""
+
+    def read(self, name: str, ids: Ids) -> Bytes:
+        """The current rows, cached or not."""
+
+    def flush(self) -> None:
+        """Queues every dirty row, and keeps it."""
+
+    def evict(self, name: str, ids: Ids) -> None:
+        """Queues those of the rows that are dirty, and drops them all."""
+
+    def forget(self, name: str) -> None:
+        """Drops the table's rows, dirty or not."""
+
+    def settle(self) -> None:
+        """Waits for its reads in progress."""
+
+    def abandoned(self) -> bool:
+        """Whether its module is gone."""
+
+
+class Database:
+    def __init__(self, folder: Folder, settings: Settings, manifest: Manifest) -> None:
+        self.folder = folder
+        self.settings = settings
+        self.manifest = manifest
+        self.lock = threading.RLock()
+        self.head: Commit | None = None
+        self.caches: dict[str, Cache] = {}
+        self.version = 0  # changes when what is derived from the manifest must be derived again
+        self.changed = False  # since the last commit
+        self.steps = 0  # since the last commit
+        self.prefetch_bytes = 0
+        self.deferred: Callable[[], None] | None = None  # work to do before the next call
+        self.failure: BaseException | None = None
+        self.closed = False
+        self.inherited = False
+        self._running = False
+        self.pin: Lock | None = None  # a reader's lock on its commit
+        _open.add(self)
+
+    def start(self, commit: Commit | None) -> None:
+        """Opens the engine on `commit`, or on nothing."""
+        settings = self.settings
+        self.tuning = Tuning(
+            settings.io_memory, settings.io_threads, files.has_direct_io(self.folder.root / HEAD)
+        )
+        path: Path = commit.path / ROWS if commit and settings.read_only else self.folder.work
+        if commit and not settings.read_only:
+            commit.clone_rows(path)
+        self.engine = engines.open_engine(settings.engine, path, self.tuning, settings.read_only)
+        self.queue = WriteQueue(self.engine, self.tuning.write_queue_bytes)
+        # Two, so that the disk has work while the slowest reads of one batch finish.
+        self.prefetchers = Workers("ssdtable-read", 2)
+        self._running = True
+
+    def _stop(self) -> None:
+        if self._running:
+            self._running = False
+            self.queue.close()
+            self.engine.close()
+            self.prefetchers.close()
+        if self.pin:
+            self.pin.release()
+
+    def close(self) -> None:
+        self.closed = True
+        self.caches.clear()
+        self.deferred = None
+        try:
+            self._stop()
+        finally:
+            self.folder.release()
+
+    def check(self, *, write: bool = False) -> None:
+        """The first thing that each call does under the lock."""
+        if self.inherited:
+            raise StateError(
+                f"the store at {self.folder.root} was opened by the parent of this forked process; "
+                "open it again here with read_only=True, as in a DataLoader's worker_init_fn"
+            )
+        if self.closed:
+            raise StateError(f"the store at {self.folder.root} is closed")
+        if failure := self.failure or self.queue.failure:
+            raise StateError(
+                f"the store at {self.folder.root} was stopped by a failure ({failure!r}); "
+                "close it and open it again, to go on from its last commit"
+            ) from failure
+        if write and self.settings.read_only:
+            raise StateError(f"the store at {self.folder.root} was opened read-only")
+        if self.deferred:
+            self.deferred()
+
+    @contextmanager
+    def using(self, *, write: bool = False) -> Iterator[None]:
+        with self.lock:
+            self.check(write=write)
+            yield
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """For a change that would leave a mix of old and new if it stopped halfway."""
+        with uninterrupted():
+            try:
+                yield
+            except BaseException as error:
+                self.failure = self.failure or error
+                raise
+
+    def touch(self, table: StoredTable | None = None, *, redefined: bool = False) -> None:
+        """Notes a change: to a table's rows and, if `redefined`, to the manifest."""
+        self.changed = True
+        self.version += redefined
+        if table:
+            table.revision = None
+
+    def in_use(self, name: str) -> bool:
+        """Whether a module has the table. The cache of one that is gone is flushed and let go."""
+        if (cache := self.caches.get(name)) and cache.abandoned():
+            self.detach(cache)
+        return name in self.caches
+
+    def detach(self, cache: Cache) -> None:
+        if not (self.failure or self.queue.failure):
+            cache.flush()
+        cache.settle()
+        for name in [name for name, held in self.caches.items() if held is cache]:
+            del self.caches[name]
+
+    def forget(self, name: str) -> None:
+        if cache := self.caches.get(name):
+            cache.forget(name)
+
+    def flush(self) -> None:
+        """Gives the engine every row's current value."""
+        for cache in set(self.caches.values()):
+            cache.flush()
+        self.queue.drain()
+
+    def commit(self) -> Commit:
+        self.flush()
+        with self.changing(), files.storage_errors():
+            compaction.merge_small_files(self.engine)
+            number = self.head.number + 1 if self.head else 1
+            self.head = self.folder.commit(number, self.manifest, self.engine.checkpoint)
+            self.changed, self.steps = False, 0
+        return self.head
+
+    def check_can_switch(self, manifest: Manifest, where: str) -> None:
+        """Raises unless `manifest` has the tables that modules are using."""
+        for name in list(self.caches):
+            if not self.in_use(name):
+                continue
+            if name not in manifest.tables:
+                raise InvalidValueError(f'{where} has no table "{name}", which a module is using')
+            found, used = manifest[name].table, self.manifest[name].table
+            check_same_shape(found, replace(used, rows=found.rows), where)
+
+    def switch(self, commit: Commit, pin: Lock | None = None) -> None:
+        """Discards the working state, and goes on from `commit`."""
+        manifest = commit.manifest()
+        manifest.uuid = self.manifest.uuid
+        manifest.next_number = max(manifest.next_number, self.manifest.next_number)
+        with self.changing(), files.storage_errors():
+            for name, cache in self.caches.items():
+                cache.settle()
+                if manifest[name].revision != self.manifest[name].revision:
+                    cache.forget(name)
+            self._stop()
+            if not self.settings.read_only:
+                files.remove(self.folder.work)
+            self.manifest = manifest
+            self.version += 1
+            self.steps = 0
+            self.pin = pin
+            self.start(commit)
+
+    def io_bytes(self) -> int:
+        """The part of `io_memory` that is in use."""
+        engine = sum(int(self.engine.property(name) or 0) for name in _MEMORY_PROPERTIES)
+        return engine + self.queue.bytes + self.prefetch_bytes
+
+
+_open: weakref.WeakSet[Database] = weakref.WeakSet()
+
+
+def _disown_in_child() -> None:
+    for database in _open:
+        database.inherited = True
+        database.lock = threading.RLock()  # its holder may not have survived the fork
+        # Closing an inherited RocksDB waits for ever on threads that are not there.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,58 @@
+"""The two engines, and the choice between them."""
+
+import functools
+import os
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from ssdtable._arguments import one_of
+from ssdtable.errors import InvalidValueError, SsdtableWarning, StateError
+from ssdtable.store.engines.protocol import Engine
+from ssdtable.store.engines.tuning import Tuning
+
+NAMES = ("native", "rocksdict")
+
+_REMEDY = (
+    "install RocksDB's headers (apt install librocksdb-dev), "
+    "then reinstall ssdtable with pip's --no-cache-dir"
+)
+
+# The process that first wrote through each engine, and so started RocksDB's background threads.
+_writer_pids: dict[str, int] = {}
+
+
+def has_native() -> bool:
+    return find_spec("ssdtable._rocksdb") is not None
+
+
+def choose(name: str | None) -> str:
+    """The engine to use for a user's `engine=`."""
+    if name is None:
+        return "native" if has_native() else _fall_back()
+    if one_of("engine", name, NAMES) == "native" and not has_native():
+        raise InvalidValueError(f"ssdtable was built without the native engine; {_REMEDY}")
+    return name
+
+
+@functools.cache
+def _fall_back() -> str:
+    warnings.warn(
+        f"ssdtable was built without its native engine, so it uses rocksdict, which is slower; "
+        f"{_REMEDY}",
+        SsdtableWarning,
+        stacklevel=1,
+    )
+    return "rocksdict"
+
+
+def open_engine(name: str, path: Path, tuning: Tuning, read_only: bool) -> Engine:
+    """Opens the RocksDB at `path`. A writer creates one if there is none."""
+    if not read_only and _writer_pids.setdefault(name, os.getpid()) != os.getpid():
+        raise StateError(
+            "this process was forked from one that had opened a store for writing, and RocksDB's "
+            'threads do not survive a fork; start it with "spawn", or open with read_only=True'
+        )
+    engine: Engine = import_module(f"{__name__}.{name}").Engine(path, tuning, read_only)
+    return engine

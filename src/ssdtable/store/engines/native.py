@@ -1,0 +1,85 @@
+"""The C++ engine, on the system's RocksDB."""
+
+import os
+from pathlib import Path
+
+from ssdtable import _rocksdb
+from ssdtable.store.engines import tuning as t
+from ssdtable.store.engines.protocol import File, SstWriter
+
+
+class Engine:
+    """See `protocol.Engine`."""
+
+    def __init__(self, path: Path, tuning: t.Tuning, read_only: bool) -> None:
+        options = _option_string(_options(tuning))
+        self._db = db = _rocksdb.Engine(os.fsencode(path), options, read_only, tuning.io_threads)
+        self.get = db.get
+        self.put = db.put
+        self.delete = db.delete
+        self.scan = db.scan
+        self.delete_range = db.delete_range
+        self.set_auto_compaction = db.set_auto_compaction
+        self.compact = db.compact
+        self.property = db.property
+        self.close = db.close
+
+    def sst_writer(self, path: Path) -> SstWriter:
+        return _rocksdb.SstWriter(self._db, os.fsencode(path))
+
+    def ingest(self, paths: list[Path]) -> None:
+        self._db.ingest([os.fsencode(path) for path in paths])
+
+    def checkpoint(self, path: Path) -> None:
+        self._db.checkpoint(os.fsencode(path))
+
+    def files(self) -> list[File]:
+        return [File(*file) for file in self._db.files()]
+
+
+def _options(tuning: t.Tuning) -> dict[str, object]:
+    return {
+        "create_if_missing": True,
+        "compression": "kNoCompression",
+        "use_direct_reads": tuning.direct_reads,
+        "bytes_per_sync": t.BYTES_PER_SYNC,
+        "compaction_readahead_size": tuning.readahead_bytes,
+        "write_buffer_size": tuning.memtable_bytes,
+        "max_write_buffer_number": 2,
+        "memtable_prefix_bloom_size_ratio": 0.02,
+        "memtable_whole_key_filtering": True,
+        "level_compaction_dynamic_level_bytes": True,
+        "level0_file_num_compaction_trigger": t.LEVEL0_FILES,
+        "max_bytes_for_level_base": t.LEVEL0_FILES * tuning.memtable_bytes,
+        "max_bytes_for_level_multiplier": t.LEVEL_MULTIPLIER,
+        "target_file_size_base": t.FILE_BYTES,
+        "max_background_jobs": t.BACKGROUND_JOBS,
+        "max_open_files": tuning.open_files,
+        "table_cache_numshardbits": 2,
+        "max_manifest_file_size": t.MANIFEST_BYTES,
+        "allow_fallocate": False,
+        "avoid_flush_during_shutdown": True,
+        "info_log_level": "WARN_LEVEL",
+        "max_log_file_size": t.MANIFEST_BYTES,
+        "keep_log_file_num": 1,
+        "stats_dump_period_sec": 0,
+        "block_based_table_factory": {
+            "format_version": t.SST_FORMAT,
+            "block_size": t.BLOCK_BYTES,
+            "filter_policy": f"bloomfilter:{t.BLOOM_BITS_PER_KEY}:false",
+            "index_type": "kTwoLevelIndexSearch",
+            "partition_filters": True,
+            "cache_index_and_filter_blocks": True,
+            "pin_top_level_index_and_filter": True,
+            "block_cache": {"capacity": tuning.block_cache_bytes, "high_pri_pool_ratio": 0.9},
+        },
+    }
+
+
+def _option_string(options: dict[str, object]) -> str:
+    def text(value: object) -> str:
+        if isinstance(value, dict):
+            return f"{{{_option_string(value)}}}"
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    return ";".join(f"{name}={text(value)}" for name, value in options.items())

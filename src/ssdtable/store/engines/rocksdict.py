@@ -1,0 +1,222 @@
+"""The engine on the rocksdict wheel, for installs that have no RocksDB of their own."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rocksdict
+
+from ssdtable.errors import CorruptionError, Error, StateError, StorageError
+from ssdtable.store.arrays import Bytes
+from ssdtable.store.engines import tuning as t
+from ssdtable.store.engines.protocol import MISSING, File, Lengths, SstWriter
+
+_KEYS_PER_GET = 1024
+
+
+class Engine:
+    """See `protocol.Engine`. Calls run one at a time, since rocksdict's objects are not shared."""
+
+    def __init__(self, path: Path, tuning: t.Tuning, read_only: bool) -> None:
+        self._lock = threading.RLock()
+        self._options = _options(tuning)
+        self._write_options = rocksdict.WriteOptions()
+        self._write_options.disable_wal = True  # type: ignore[assignment, method-assign]
+        access = rocksdict.AccessType
+        self._path = self._opened = path
+        if read_only:
+            # rocksdict writes a file of its own into the folder that it opens, even to read.
+            self._opened = Path(tempfile.mkdtemp(prefix="ssdtable-links-"))
+            for file in path.iterdir():
+                (self._opened / file.name).symlink_to(file)
+        self._db: rocksdict.Rdict | None = None
+        with ExitStack() as undo, _errors(self._opened, path):
+            undo.callback(self.close)
+            # Unless the column family is named, rocksdict takes its options from the folder.
+            self._db = rocksdict.Rdict(
+                str(self._opened),
+                self._options,
+                {"default": self._options},
+                access.read_only(False) if read_only else access.read_write(),
+            )
+            self._db.set_write_options(self._write_options)
+            undo.pop_all()
+
+    @contextmanager
+    def _use(self) -> Iterator[rocksdict.Rdict]:
+        with self._lock, _errors(self._opened, self._path):
+            if self._db is None:
+                raise StateError("the store is closed")
+            yield self._db
+
+    def get(self, keys: Bytes, values: Bytes, lengths: Lengths) -> None:
+        wanted = np.flatnonzero(lengths == MISSING)
+        with self._use() as db:
+            for start in range(0, len(wanted), _KEYS_PER_GET):
+                part = wanted[start : start + _KEYS_PER_GET]
+                found: Any = db[_split(keys[part])]  # type: ignore[index]
+                _fill(values, lengths, zip(part.tolist(), found, strict=True))
+
+    def put(self, keys: Bytes, values: Bytes) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        for key, value in zip(_split(keys), _split(values), strict=True):
+            batch.put(key, value)
+        with self._use() as db:
+            db.write(batch, self._write_options)
+
+    def delete(self, keys: Bytes) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        for key in _split(keys):
+            batch.delete(key)
+        with self._use() as db:
+            db.write(batch, self._write_options)
+
+    def scan(self, start: bytes, end: bytes, keys: Bytes, values: Bytes, lengths: Lengths) -> int:
+        found = bytearray()
+
+        def entries(cursor: rocksdict.RdictIter) -> Iterator[tuple[int, bytes]]:
+            cursor.seek(start)
+            for row in range(len(keys)):
+                if not cursor.valid() or (key := cursor.key()) >= end:
+                    break
+                found.extend(key)
+                yield row, cursor.value()
+                cursor.next()
+            cursor.status()  # a bad block ends the iteration in silence
+
+        with self._use() as db:
+            _fill(values, lengths, entries(db.iter()))
+        keys.reshape(-1)[: len(found)] = np.frombuffer(found, np.uint8)
+        return len(found) // int(keys.shape[1])
+
+    def delete_range(self, start: bytes, end: bytes) -> None:
+        with self._use() as db:
+            db.delete_range(start, end)
+
+    def sst_writer(self, path: Path) -> SstWriter:
+        return _SstWriter(self._options, path)
+
+    def ingest(self, paths: list[Path]) -> None:
+        options = rocksdict.IngestExternalFileOptions()
+        options.set_move_files(True)
+        with self._use() as db:
+            db.ingest_external_file([str(path) for path in paths], options)
+
+    def set_auto_compaction(self, enabled: bool) -> None:
+        with self._use() as db:
+            db.set_options({"disable_auto_compactions": "false" if enabled else "true"})
+
+    def compact(self, first: bytes, last: bytes) -> None:
+        options = rocksdict.CompactOptions()
+        bottommost = rocksdict.BottommostLevelCompaction.force_optimized()
+        options.set_bottommost_level_compaction(bottommost)
+        with self._use() as db:
+            db.compact_range(first, last, options)
+            db.flush()  # compact_range reports no failure, but a failure stops later writes
+
+    def checkpoint(self, path: Path) -> None:
+        with self._use() as db:
+            db.flush()
+            rocksdict.Checkpoint(db).create_checkpoint(str(path))
+        (path / "rocksdict-config.json").unlink(missing_ok=True)
+
+    def files(self) -> list[File]:
+        with self._use() as db:
+            return [
+                File(f["level"], f["size"], f["start_key"], f["end_key"]) for f in db.live_files()
+            ]
+
+    def property(self, name: str) -> str | None:
+        with self._use() as db:
+            return db.property_value(name)
+
+    def close(self) -> None:
+        with self._lock:
+            db, self._db = self._db, None
+            if db is not None:
+                with suppress(Exception):  # it flushes rows that no commit holds
+                    db.close()
+            if self._opened != self._path:
+                shutil.rmtree(self._opened, ignore_errors=True)
+
+
+class _SstWriter:
+    def __init__(self, options: rocksdict.Options, path: Path) -> None:
+        self._writer = rocksdict.SstFileWriter(options)
+        with _errors():
+            self._writer.open(str(path))
+
+    def add(self, keys: Bytes, values: Bytes) -> None:
+        with _errors():
+            for key, value in zip(_split(keys), _split(values), strict=True):
+                self._writer[key] = value
+
+    def finish(self) -> None:
+        with _errors():
+            self._writer.finish()
+
+
+@contextmanager
+def _errors(alias: Path | str = "", folder: Path | str = "") -> Iterator[None]:
+    """rocksdict raises plain `Exception`, with RocksDB's message."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        kind = CorruptionError if str(error).startswith("Corruption") else StorageError
+        raise kind(str(error).replace(str(alias), str(folder))) from None
+
+
+def _split(matrix: Bytes) -> list[bytes]:
+    rows: list[bytes] = matrix.view(f"V{matrix.shape[1]}").ravel().tolist()
+    return rows
+
+
+def _fill(values: Bytes, lengths: Lengths, found: Iterator[tuple[int, bytes | None]]) -> None:
+    width = values.shape[1]
+    flat = values.reshape(-1).data
+    for row, value in found:
+        if value is not None:
+            lengths[row] = len(value)
+            flat[row * width : row * width + min(width, len(value))] = value[:width]
+
+
+def _options(tuning: t.Tuning) -> rocksdict.Options:
+    table = rocksdict.BlockBasedOptions()
+    table.set_format_version(t.SST_FORMAT)
+    table.set_block_size(t.BLOCK_BYTES)
+    table.set_bloom_filter(t.BLOOM_BITS_PER_KEY, False)
+    table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
+    table.set_partition_filters(True)
+    table.set_cache_index_and_filter_blocks(True)
+    table.set_pin_top_level_index_and_filter(True)
+    table.set_block_cache(rocksdict.Cache(tuning.block_cache_bytes))
+
+    options = rocksdict.Options(raw_mode=True)
+    options.create_if_missing(True)
+    options.set_block_based_table_factory(table)
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    options.set_use_direct_reads(tuning.direct_reads)
+    options.set_bytes_per_sync(t.BYTES_PER_SYNC)
+    options.set_compaction_readahead_size(tuning.readahead_bytes)
+    options.set_write_buffer_size(tuning.memtable_bytes)
+    options.set_max_write_buffer_number(2)
+    options.set_level_compaction_dynamic_level_bytes(True)
+    options.set_level_zero_file_num_compaction_trigger(t.LEVEL0_FILES)
+    options.set_max_bytes_for_level_base(t.LEVEL0_FILES * tuning.memtable_bytes)
+    options.set_max_bytes_for_level_multiplier(t.LEVEL_MULTIPLIER)
+    options.set_target_file_size_base(t.FILE_BYTES)
+    options.set_max_background_jobs(t.BACKGROUND_JOBS)
+    options.set_max_open_files(tuning.open_files)
+    options.set_table_cache_num_shard_bits(2)
+    options.set_max_manifest_file_size(t.MANIFEST_BYTES)
+    options.set_max_log_file_size(t.MANIFEST_BYTES)
+    options.set_keep_log_file_num(1)
+    options.set_stats_dump_period_sec(0)
+    return options

@@ -1,0 +1,56 @@
+"""How `io_memory` is spent, and the RocksDB settings that both engines use."""
+
+import resource
+from dataclasses import dataclass
+
+from ssdtable._sizes import KIB, MIB
+
+MIN_IO_MEMORY = 8 * MIB
+
+LAST_LEVEL = 6
+LEVEL_MULTIPLIER = 10
+LEVEL0_FILES = 4
+BACKGROUND_JOBS = 3
+BLOCK_BYTES = 4 * KIB
+BLOOM_BITS_PER_KEY = 10
+BYTES_PER_SYNC = 1 * MIB
+FILE_BYTES = 64 * MIB
+MANIFEST_BYTES = 4 * MIB  # each commit copies RocksDB's MANIFEST
+SST_FORMAT = 5  # the newest that RocksDB 7.8 reads
+
+
+@dataclass(frozen=True)
+class Tuning:
+    io_memory: int
+    io_threads: int
+    direct_reads: bool
+
+    @property
+    def memtable_bytes(self) -> int:
+        """Of each of two."""
+        return self.io_memory * 3 // 16
+
+    @property
+    def block_cache_bytes(self) -> int:
+        """Indexes and filters live here too."""
+        return self.io_memory * 5 // 16
+
+    @property
+    def write_queue_bytes(self) -> int:
+        return self.io_memory // 16
+
+    @property
+    def read_queue_bytes(self) -> int:
+        """For prefetched rows on their way to a cache. The eighth left over is for compaction."""
+        return self.io_memory // 8
+
+    @property
+    def readahead_bytes(self) -> int:
+        return min(2 * MIB, self.io_memory // 128)
+
+    @property
+    def open_files(self) -> int:
+        """A quarter of the process's limit. Each open file also costs a few KiB."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = max(64, self.io_memory // (32 * KIB))
+        return most if limit == resource.RLIM_INFINITY else min(most, limit // 4)

@@ -1,0 +1,202 @@
+"""A store's folder, and the commit protocol.
+
+Invariants
+- The head file names the current commit. It changes only by an atomic rename, after everything
+  that it names has been synced. It names no commit only while the store is being created.
+- A commit's or snapshot's files never change. The writer works in `work/`, a clone that nothing
+  relies on: it is thrown away at every open and close, and so is `scratch/`.
+- The writer holds an exclusive lock on `writer.lock`. A reader holds a shared lock on the folder
+  of its commit, and an old commit is removed only under an exclusive one.
+- Nothing is written to a folder that holds other files and no head file.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ssdtable.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    StoreExistsError,
+    StoreLockedError,
+    StoreNotFoundError,
+)
+from ssdtable.store import files
+from ssdtable.store.commit import FORMAT, ROWS, Commit, check_format, damaged
+from ssdtable.store.locks import Lock
+from ssdtable.store.manifest import Manifest
+
+HEAD = "ssdtable.json"
+_NEXT_HEAD = "ssdtable.json.next"
+_LOCK = "writer.lock"
+_COMMIT_NAME = re.compile(r"\d{8,}-[0-9a-f]{16}")
+
+PathLike = str | os.PathLike[str]
+
+
+def checked_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(f"path must be a string or a Path, not {path!r}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InvalidValueError(f"path is {text!r}, which cannot name a folder")
+    return Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111 (Path's can raise)
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.work = root / "work"
+        self._commits = root / "commits"
+        self._scratch = root / "scratch"
+        self._writer: Lock | None = None
+
+    def holds_store(self) -> bool:
+        return self._head_name() is not None
+
+    def _head_name(self) -> str | None:
+        head = self.root / HEAD
+        try:
+            record = json.loads(head.read_bytes())
+            check_format(record["format"], head)
+            name = record["commit"]
+            if name is None or _COMMIT_NAME.fullmatch(name):
+                return name  # type: ignore[no-any-return]
+        except (FileNotFoundError, NotADirectoryError):
+            if (self.root / _LOCK).exists() and self._commits.is_dir():
+                raise damaged(head, "is missing") from None
+            return None
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise damaged(head, "cannot be understood")
+
+    def head_path(self) -> Path:
+        name = self._head_name()
+        if name is None:
+            found = "is not a store" if self.root.exists() else "does not exist"
+            raise StoreNotFoundError(f"there is no store at {self.root}: it {found}")
+        return self._commits / name
+
+    def pin_head(self) -> tuple[Commit, Lock]:
+        """The current commit, and a lock that keeps it from being removed."""
+        while True:
+            path = self.head_path()
+            try:
+                return pin(path)
+            except OSError as error:
+                if self.head_path() != path:
+                    continue  # the writer has moved on
+                if isinstance(error, FileNotFoundError):
+                    raise damaged(self.root / HEAD, f"names {path}, which is missing") from None
+                raise
+
+    def claim_new(self) -> None:
+        """Becomes the writer of a store that has no commit yet."""
+        self._check_vacant()
+        files.make_folder(self.root)
+        self._lock()
+        self._check_vacant()
+        self._set_head(None)
+        self._clean()
+
+    def claim(self) -> Commit:
+        """Becomes the writer of an existing store. Returns its current commit."""
+        self.head_path()
+        self._lock()
+        commit, lock = self.pin_head()
+        lock.release()
+        commit.check()
+        self._clean()
+        return commit
+
+    def _check_vacant(self) -> None:
+        if self.holds_store():
+            raise StoreExistsError(f"there is a store at {self.root} already; use Store.open")
+        if not self.root.exists() or (self.root / HEAD).exists():
+            return
+        if not self.root.is_dir():
+            raise StoreExistsError(f"{self.root} is a file; a store needs a new or empty folder")
+        for entry in self.root.iterdir():
+            if entry.name not in (_LOCK, _NEXT_HEAD, "lost+found"):
+                raise StoreExistsError(
+                    f"{self.root} is not a store and holds other files, such as {entry.name}; "
+                    "a store needs a new or empty folder"
+                )
+
+    def _lock(self) -> None:
+        path = self.root / _LOCK
+        path.touch()
+        try:
+            self._writer = Lock(path, exclusive=True)
+        except BlockingIOError:
+            holder = path.read_text(errors="replace").strip() or "another process"
+            raise StoreLockedError(
+                f"the store at {self.root} is open for writing by {holder}; close it there, "
+                "share it with store=, or open it with read_only=True"
+            ) from None
+        with suppress(OSError):  # a full disk must not keep the writer from freeing space
+            path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
+
+    def release(self) -> None:
+        if self._writer:
+            with suppress(OSError):  # the next writer cleans up too
+                self._clean()
+            self._writer.release()
+            self._writer = None
+
+    def _clean(self) -> None:
+        files.remove(self.work)
+        files.remove(self._scratch)
+        # If the head's commit is damaged, another may be all that is left.
+        if not self.holds_store() or not Commit.load(self.head_path()).damage():
+            self._remove_old_commits()
+
+    def new_scratch(self) -> Path:
+        """An empty folder on the store's disk."""
+        self._scratch.mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def commit(self, number: int, manifest: Manifest, write_rows: Callable[[Path], None]) -> Commit:
+        """Makes a commit of the RocksDB that `write_rows` creates, and makes it current."""
+        commit_id = secrets.token_hex(8)
+        for table in manifest.tables.values():
+            table.revision = table.revision or commit_id
+        path = self._commits / f"{number:08d}-{commit_id}"
+        files.make_folder(self._commits)
+        path.mkdir()
+        write_rows(path / ROWS)
+        commit = Commit.seal(path, number, commit_id, manifest)
+        files.sync(self._commits)
+        self._set_head(path.name)
+        self._remove_old_commits()
+        return commit
+
+    def _set_head(self, name: str | None) -> None:
+        files.write(self.root / _NEXT_HEAD, json.dumps({"format": FORMAT, "commit": name}).encode())
+        files.rename(self.root / _NEXT_HEAD, self.root / HEAD)
+
+    def _remove_old_commits(self) -> None:
+        current = self._head_name()
+        for path in self._commits.glob("*"):
+            if path.name != current and _COMMIT_NAME.fullmatch(path.name):
+                with suppress(BlockingIOError), Lock(path, exclusive=True):
+                    shutil.rmtree(path)
+
+
+def pin(path: Path) -> tuple[Commit, Lock]:
+    """Loads a commit or snapshot under a shared lock."""
+    lock = Lock(path, exclusive=False)
+    try:
+        return Commit.load(path), lock
+    except BaseException:
+        lock.release()
+        raise

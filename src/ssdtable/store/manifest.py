@@ -1,0 +1,154 @@
+"""Everything about a store except its rows, and its JSON form (docs/format.md)."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from ssdtable import _core
+from ssdtable._arguments import INT64_MIN
+from ssdtable.errors import InvalidValueError, NewerFormatError, NotFoundError
+from ssdtable.store import init
+from ssdtable.store.table import DTYPES, Shard, Table
+
+_MOST_LAYOUTS = 256  # a tag is one byte
+
+
+@dataclass(frozen=True)
+class Field:
+    """`count` numbers stored after each row. A field named None is skipped: it has been reset."""
+
+    name: str | None
+    count: int
+    initial: float = 0.0
+    dtype: str = "float32"
+
+
+Layout = tuple[Field, ...]
+
+
+@dataclass
+class StoredTable:
+    table: Table
+    number: int
+    key: int
+    layouts: list[Layout] = field(default_factory=lambda: [()])  # by tag
+    optimizer: str | None = None
+    step: int = 0
+    revision: str | None = None  # the id of the last commit that changed it; None if changed since
+
+    @property
+    def stream(self) -> _core.Stream:
+        shard = self.table.shard or Shard(self.table.name)
+        return _core.Stream(self.key, shard.row_offset, shard.column_offset)
+
+    @property
+    def fields(self) -> Layout:
+        """The optimizer state that its rows have now."""
+        return self.layouts[-1] if self.optimizer else ()
+
+    @property
+    def key_range(self) -> tuple[bytes, bytes]:
+        return _core.key(self.number, INT64_MIN), _core.key(self.number + 1, INT64_MIN)
+
+    def check_optimizer(self, optimizer: str) -> None:
+        if self.optimizer not in (None, optimizer):
+            raise InvalidValueError(
+                f'table "{self.table.name}" was trained with {self.optimizer}, not {optimizer}; '
+                "pass reset_state=True to keep its rows and start the new optimizer afresh"
+            )
+
+    def train_with(self, optimizer: str, fields: Layout) -> None:
+        """Makes `fields` the last layout, which updated rows are written in."""
+        self.check_optimizer(optimizer)
+        if self.layouts[-1] != fields:
+            if len(self.layouts) == _MOST_LAYOUTS:
+                raise InvalidValueError(
+                    f'table "{self.table.name}" has changed its optimizer {_MOST_LAYOUTS - 1} '
+                    "times, which is the limit; bulk_load its scan() with overwrite=True"
+                )
+            self.layouts.append(fields)
+        self.optimizer = optimizer
+
+    def reset_state(self) -> None:
+        """Gives every row its initial optimizer state, without rewriting any."""
+        self.layouts = [tuple(replace(f, name=None) for f in layout) for layout in self.layouts]
+        self.optimizer, self.step = None, 0
+
+    def to_json(self) -> dict[str, Any]:
+        table = self.table
+        return {
+            "name": table.name,
+            "number": self.number,
+            "rows": table.rows,
+            "dim": table.dim,
+            "codec": table.dtype,
+            "init": {"kind": init.kind_of(table.init), **asdict(table.init)},
+            "init_version": init.VERSION,
+            "key": f"{self.key:016x}",
+            "shard": asdict(table.shard) if table.shard else None,
+            "layouts": [[asdict(f) for f in layout] for layout in self.layouts],
+            "optimizer": self.optimizer,
+            "step": self.step,
+            "revision": self.revision,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> StoredTable:
+        layouts = [tuple(Field(**f) for f in layout) for layout in data["layouts"]]
+        if (
+            data["init_version"] != init.VERSION
+            or data["codec"] not in DTYPES
+            or any(f.dtype != "float32" for layout in layouts for f in layout)
+        ):
+            raise NewerFormatError(
+                f'table "{data["name"]}" (codec {data["codec"]}, init version '
+                f"{data['init_version']}) needs a later ssdtable; upgrade it"
+            )
+        parameters = dict(data["init"])
+        table = Table(
+            data["name"],
+            data["rows"],
+            data["dim"],
+            data["codec"],
+            init.KINDS[parameters.pop("kind")](**parameters),
+            shard=Shard(**data["shard"]) if data["shard"] else None,
+        )
+        progress = data["optimizer"], data["step"], data["revision"]
+        return cls(table, data["number"], int(data["key"], 16), layouts, *progress)
+
+
+@dataclass
+class Manifest:
+    seed: int
+    uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    tables: dict[str, StoredTable] = field(default_factory=dict)
+    next_number: int = 1
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> StoredTable:
+        if not isinstance(name, str) or name not in self.tables:
+            known = ", ".join(f'"{known}"' for known in self.tables) or "no tables"
+            shown = f'"{name}"' if isinstance(name, str) else repr(name)
+            raise NotFoundError(f"there is no table {shown}; the store has {known}")
+        return self.tables[name]
+
+    def take_number(self) -> int:
+        self.next_number += 1
+        return self.next_number - 1
+
+    def add(self, table: Table, seed: int | None = None) -> None:
+        if table.name in self.tables:
+            raise InvalidValueError(f'the store already has a table "{table.name}"')
+        whole = table.shard.of if table.shard else table.name
+        key = init.stream_key(self.seed if seed is None else seed, whole)
+        self.tables[table.name] = StoredTable(table, self.take_number(), key)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "tables": [table.to_json() for table in self.tables.values()]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Manifest:
+        tables = {table["name"]: StoredTable.from_json(table) for table in data["tables"]}
+        return cls(data["seed"], data["uuid"], tables, data["next_number"], data["meta"])

@@ -1,0 +1,88 @@
+"""Snapshots: commits that are kept under a name. Each appears and goes by one atomic rename."""
+
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from ssdtable._arguments import label
+from ssdtable.errors import CorruptionError, InvalidValueError, NotFoundError, StoreLockedError
+from ssdtable.store import files
+from ssdtable.store.commit import Commit
+from ssdtable.store.folder import Folder, pin
+from ssdtable.store.locks import Lock
+
+_LONGEST_FILE_NAME = 255
+
+
+class Snapshots:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._root = folder.root / "snapshots"
+
+    def path(self, name: str) -> Path:
+        """Percent-encoded, so that no name reaches outside the store."""
+        encoded = quote(label("snapshot", name), safe="")
+        encoded = "%2E" + encoded[1:] if encoded.startswith(".") else encoded
+        if len(encoded) > _LONGEST_FILE_NAME:
+            raise InvalidValueError(
+                f'the snapshot name "{name}" takes {len(encoded)} bytes as a file name; '
+                f"the limit is {_LONGEST_FILE_NAME}"
+            )
+        return self._root / encoded
+
+    def names(self) -> list[str]:
+        """Oldest first. Those whose record is damaged come before the others."""
+
+        def age(path: Path) -> tuple[int, str]:
+            try:
+                return Commit.load(path).number, path.name
+            except CorruptionError:
+                return 0, path.name
+
+        paths = [path for path in self._root.glob("[!.]*") if path.is_dir()]
+        return [unquote(path.name) for path in sorted(paths, key=age)]
+
+    def pin(self, name: str) -> tuple[Commit, Lock]:
+        """The snapshot, and a lock that keeps it from being deleted."""
+        try:
+            return pin(self.path(name))
+        except (FileNotFoundError, BlockingIOError):
+            raise self._not_found(name) from None
+
+    def check_unused(self, name: str) -> None:
+        if self.path(name).exists():
+            raise InvalidValueError(
+                f'there is a snapshot "{name}" already; choose another name, or delete it first'
+            )
+
+    def add(self, name: str, commit: Commit) -> None:
+        scratch = self._folder.new_scratch()
+        commit.clone(scratch / "snapshot")
+        files.make_folder(self._root)
+        files.rename(scratch / "snapshot", self.path(name))
+        scratch.rmdir()
+
+    def delete(self, name: str) -> None:
+        path = self.path(name)
+        try:
+            lock = Lock(path, exclusive=True)
+        except FileNotFoundError:
+            raise self._not_found(name) from None
+        except BlockingIOError:
+            raise StoreLockedError(f'snapshot "{name}" is being read; close its readers') from None
+        with lock:
+            scratch = self._folder.new_scratch()
+            path.rename(scratch / "snapshot")
+            files.sync(self._root)
+            files.remove(scratch)
+
+    def keep_newest(self, count: int) -> None:
+        for name in self.names()[:-count]:
+            with suppress(StoreLockedError):
+                self.delete(name)
+
+    def _not_found(self, name: str) -> NotFoundError:
+        known = ", ".join(f'"{known}"' for known in self.names()) or "none"
+        return NotFoundError(
+            f'there is no snapshot "{name}" in {self._folder.root}; it has {known}'
+        )

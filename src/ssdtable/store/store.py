@@ -1,0 +1,391 @@
+"""The public face of a store."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from ssdtable._arguments import INT64_MIN, integer
+from ssdtable._sizes import Size, parse_size
+from ssdtable.errors import InvalidTypeError, InvalidValueError, SsdtableWarning, StateError
+from ssdtable.store import access, compaction, engines
+from ssdtable.store.bulk.init import bulk_init
+from ssdtable.store.bulk.load import bulk_load
+from ssdtable.store.database import Database, Settings
+from ssdtable.store.engines.tuning import MIN_IO_MEMORY
+from ssdtable.store.files import storage_errors
+from ssdtable.store.folder import Folder, PathLike, checked_path
+from ssdtable.store.manifest import Manifest
+from ssdtable.store.snapshots import Snapshots
+from ssdtable.store.table import Table, table_list
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ssdtable.store.arrays import Floats, Ids
+    from ssdtable.store.bulk.staging import Progress
+
+IO_MEMORY = "256MiB"
+IO_THREADS = 32
+CHUNK_BYTES = "64MiB"
+
+
+class Store:
+    """Tables in a folder on disk. Get one from `create` or `open`.
+
+    Changes last once they are committed: by `commit`, `snapshot`, `restore`, `close`, or a `with`
+    block that ends without an exception. Any thread may call any method.
+    """
+
+    def __init__(self, database: Database, *, temporary: bool = False) -> None:
+        if not isinstance(database, Database):
+            raise InvalidTypeError("get a store from Store.create(path, ...) or Store.open(path)")
+        self._database = database
+        self._snapshots = Snapshots(database.folder)
+        self._snapshot: str | None = None
+        self._temporary = temporary
+        self._finalizer = weakref.finalize(self, _abandon, database, temporary)
+
+    @classmethod
+    def create(
+        cls,
+        path: PathLike | None,
+        tables: Iterable[Table] = (),
+        seed: int = 0,
+        *,
+        engine: str | None = None,
+        io_memory: Size = IO_MEMORY,
+        io_threads: int = IO_THREADS,
+        keep_snapshots: int | None = None,
+    ) -> Store:
+        """Makes a store in a new or empty folder. With `path=None` it lasts until it is closed.
+
+        `seed` and a table's name decide its initial rows. The other arguments are as for `open`.
+        """
+        settings = _settings(engine, io_memory, io_threads, False, keep_snapshots)
+        manifest = Manifest(checked_seed(seed))
+        for table in table_list(tables):
+            manifest.add(table)
+        with storage_errors():
+            root = checked_path(tempfile.mkdtemp(prefix="ssdtable-") if path is None else path)
+        database = Database(Folder(root), settings, manifest)
+        store = cls(database, temporary=path is None)
+        try:
+            with storage_errors():
+                database.folder.claim_new()
+                database.start(None)
+            database.commit()
+        except BaseException:
+            store._release()
+            raise
+        return store
+
+    @classmethod
+    def open(
+        cls,
+        path: PathLike,
+        read_only: bool = False,
+        *,
+        snapshot: str | None = None,
+        engine: str | None = None,
+        io_memory: Size = IO_MEMORY,
+        io_threads: int = IO_THREADS,
+        keep_snapshots: int | None = None,
+    ) -> Store:
+        """Opens a store at its last commit.
+
+        Args:
+            read_only: There may be one writer, and any number of readers beside it.
+            snapshot: Opens this snapshot instead, read-only.
+            engine: "native" or "rocksdict"; by default the first, if it was built.
+            io_memory: Bounds RocksDB's memory and the queues to and from it.
+            io_threads: How many reads the native engine keeps in flight.
+            keep_snapshots: Taking a snapshot deletes all but this many of the newest.
+        """
+        read_only = bool(read_only) or snapshot is not None
+        settings = _settings(engine, io_memory, io_threads, read_only, keep_snapshots)
+        folder = Folder(checked_path(path))
+        database = Database(folder, settings, Manifest(0))
+        store = cls(database)
+        store._snapshot = snapshot
+        try:
+            with storage_errors():
+                if read_only:
+                    commit, database.pin = (
+                        folder.pin_head() if snapshot is None else store._snapshots.pin(snapshot)
+                    )
+                    commit.check()
+                else:
+                    commit = folder.claim()
+                database.head, database.manifest = commit, commit.manifest()
+                database.start(commit)
+        except BaseException:
+            store._release()
+            raise
+        return store
+
+    @property
+    def path(self) -> Path:
+        return self._database.folder.root
+
+    @property
+    def engine(self) -> str:
+        """Which engine is in use: "native" or "rocksdict"."""
+        return self._database.settings.engine
+
+    @property
+    def read_only(self) -> bool:
+        return self._database.settings.read_only
+
+    @property
+    def closed(self) -> bool:
+        return self._database.closed
+
+    @property
+    def seed(self) -> int:
+        return self._database.manifest.seed
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        tables = self._database.manifest.tables
+        return MappingProxyType({name: stored.table for name, stored in tables.items()})
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of what was last given to `commit`."""
+        return _json_copy(self._database.manifest.meta)
+
+    def read(self, table: str, ids: ArrayLike) -> Floats:
+        """Float32 rows, `[*ids.shape, dim]`. A row that is not stored is computed."""
+        with self._database.using():
+            return access.read(self._database, table, ids)
+
+    def read_state(self, table: str, ids: ArrayLike) -> dict[str, Floats]:
+        """The rows' optimizer state by field, each `[*ids.shape, dim]` or `[*ids.shape, 1]`."""
+        with self._database.using():
+            return access.read_state(self._database, table, ids)
+
+    def write(self, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
+        """Sets rows to finite `[*ids.shape, dim]` values, and keeps their optimizer state.
+
+        Of repeated ids, the last wins.
+        """
+        with self._database.using(write=True):
+            access.write(self._database, table, ids, rows)
+
+    def delete(self, table: str, ids: ArrayLike) -> None:
+        """Returns rows, and their optimizer state, to their initial values."""
+        with self._database.using(write=True):
+            access.delete(self._database, table, ids)
+
+    def scan(self, table: str, *, chunk_bytes: Size = CHUNK_BYTES) -> Iterator[tuple[Ids, Floats]]:
+        """Chunks of `(ids, rows)`: the rows that are stored, in id order."""
+        with self._database.using():
+            row_bytes = access.scan_row_bytes(self._database.manifest[table])
+        return access.scan(self._database, table, parse_size("chunk_bytes", chunk_bytes, row_bytes))
+
+    def bulk_init(
+        self,
+        table: str | None = None,
+        *,
+        chunk_bytes: Size = CHUNK_BYTES,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Stores every initial row of a table, or of all bounded tables: all or nothing.
+
+        Args:
+            chunk_bytes: Bounds the memory of all chunks in flight together.
+            overwrite: Discards stored rows and optimizer state; otherwise they are an error.
+            progress: Called on this thread with the bytes of rows done, and their total.
+        """
+        _check_callback(progress)
+        with self._database.using(write=True):
+            bounded = [name for name, t in self.tables.items() if t.rows is not None]
+            names = bounded if table is None else [table]
+            bulk_init(self._database, names, chunk_bytes, overwrite, progress)
+
+    def bulk_load(
+        self,
+        table: str,
+        source: ArrayLike | Iterable[tuple[ArrayLike, ArrayLike]],
+        *,
+        chunk_bytes: Size = CHUNK_BYTES,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Stores many rows, with fresh optimizer state: all or nothing.
+
+        Args:
+            source: An `[n, dim]` array for ids 0 to n - 1, a pair `(ids, rows)` or an iterator of
+                pairs. Ids may come in any order; of repeated ones, the last wins.
+            chunk_bytes: Bounds the memory used beyond the source's own.
+            overwrite: Discards the table's other stored rows too; otherwise they stay.
+            progress: Called with the bytes of rows taken in, and their total or None.
+        """
+        _check_callback(progress)
+        with self._database.using(write=True):
+            bulk_load(self._database, table, source, chunk_bytes, overwrite, progress)
+
+    def add_table(self, table: Table, *, seed: int | None = None) -> None:
+        """Adds a table. Its initial rows come from `seed`, or by default from the store's."""
+        (table,) = table_list([table])
+        with self._database.using(write=True):
+            self._database.manifest.add(table, None if seed is None else checked_seed(seed))
+            self._database.touch(redefined=True)
+
+    def grow(self, table: str, rows: int | None) -> None:
+        """Raises a table's row count, or with None lifts the bound. No row is written."""
+        with self._database.using(write=True):
+            stored = self._database.manifest[table]
+            old, new = stored.table, replace(stored.table, rows=rows)
+            if new.rows is not None and (old.rows is None or new.rows < old.rows):
+                raise InvalidValueError(
+                    f'table "{table}" has rows={old.rows}, and cannot shrink to {new.rows}'
+                )
+            stored.table = new
+            self._database.touch(stored, redefined=True)
+
+    def drop_table(self, table: str) -> None:
+        """Removes a table and its rows."""
+        database = self._database
+        with database.using(write=True):
+            key_range = database.manifest[table].key_range
+            if database.in_use(table):
+                raise StateError(f'table "{table}" belongs to a module; close the module first')
+            database.queue.drain()
+            with database.changing():
+                del database.manifest.tables[table]
+                database.touch(redefined=True)
+                database.engine.delete_range(*key_range)
+            compaction.compact(database.engine, *key_range)
+
+    def commit(self, meta: Mapping[str, Any] | None = None) -> None:
+        """Makes every change durable at once, those of attached modules too.
+
+        `meta`, a JSON-serialisable dict, replaces the store's in the same commit.
+        """
+        with self._database.using(write=True):
+            self._set_meta(meta)
+            if self._database.changed:
+                self._database.commit()
+
+    def _set_meta(self, meta: Mapping[str, Any] | None) -> None:
+        if meta is not None:
+            self._database.manifest.meta = _json_copy(meta)
+            self._database.touch()
+
+    @property
+    def snapshots(self) -> list[str]:
+        """The snapshots' names, oldest first."""
+        with self._database.using(), storage_errors():
+            return self._snapshots.names()
+
+    def snapshot(self, name: str, meta: Mapping[str, Any] | None = None) -> None:
+        """Commits, and keeps that commit under a new name. It shares its files by hard link."""
+        database = self._database
+        with database.using(write=True), storage_errors():
+            self._snapshots.check_unused(name)
+            self._set_meta(meta)
+            self._snapshots.add(name, database.commit())
+            if database.settings.keep_snapshots:
+                self._snapshots.keep_newest(database.settings.keep_snapshots)
+
+    def restore(self, name: str) -> None:
+        """Returns the whole store to a snapshot, and commits. All snapshots stay."""
+        database = self._database
+        with database.using(write=True), storage_errors():
+            commit, pin = self._snapshots.pin(name)
+            with pin:
+                database.check_can_switch(commit.check().manifest(), f'snapshot "{name}"')
+                database.switch(commit)
+            database.commit()
+
+    def delete_snapshot(self, name: str) -> None:
+        with self._database.using(write=True), storage_errors():
+            self._snapshots.delete(name)
+
+    def close(self, *, commit: bool = True) -> None:
+        """Commits, unless told not to, and lets go of the store even if that fails."""
+        database = self._database
+        with database.lock:
+            if database.closed or database.inherited:
+                return
+            try:
+                if commit and not self.read_only and not self._temporary:
+                    self.commit()
+            finally:
+                self._release()
+
+    def _release(self) -> None:
+        self._database.changed = False
+        self._finalizer()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(commit=error_type is None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise StateError("a store cannot be pickled or copied; open it again by its path")
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else "read-only" if self.read_only else "writable"
+        return f"<Store {str(self.path)!r}, {state}, tables {list(self.tables)}>"
+
+
+def checked_seed(seed: int) -> int:
+    return integer("seed", seed, INT64_MIN, 2**64 - 1)
+
+
+def _settings(
+    engine: str | None, io_memory: Size, io_threads: int, read_only: bool, keep: int | None
+) -> Settings:
+    return Settings(
+        engines.choose(engine),
+        parse_size("io_memory", io_memory, MIN_IO_MEMORY),
+        integer("io_threads", io_threads, 1, 1024),
+        read_only,
+        None if keep is None else integer("keep_snapshots", keep, 1),
+    )
+
+
+def _check_callback(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise InvalidTypeError(f"progress must be a function of (done, total), not {progress!r}")
+
+
+def _json_copy(meta: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(meta, Mapping):
+        raise InvalidTypeError(f"meta must be a dict, not {type(meta).__name__}")
+    try:
+        return dict(json.loads(json.dumps(dict(meta))))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidTypeError(f"meta cannot be stored as JSON: {error}") from None
+
+
+def _abandon(database: Database, temporary: bool) -> None:
+    """Closes without a commit: on request, when the store is collected, or at exit."""
+    if database.inherited:
+        return
+    with database.lock:
+        database.close()
+    if temporary:
+        shutil.rmtree(database.folder.root, ignore_errors=True)
+    elif database.changed:
+        lost = f"{database.steps} uncommitted steps" if database.steps else "uncommitted changes"
+        warnings.warn(
+            f"the store at {database.folder.root} was not closed, so its {lost} are rolled back; "
+            "call commit() or close()",
+            SsdtableWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,108 @@
+"""What a table is: its name, shape, dtype and initial rows."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from ssdtable._arguments import integer, label, one_of
+from ssdtable.errors import InvalidTypeError, InvalidValueError
+from ssdtable.store.init import Init, Uniform
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import DTypeLike
+
+MAX_DIM = 2**16
+
+
+class Dtype(NamedTuple):
+    element_bytes: int
+    largest: float
+
+
+DTYPES = {
+    "float32": Dtype(4, 3.4028234663852886e38),
+    "float16": Dtype(2, 65504.0),
+    "bfloat16": Dtype(2, 3.3895313892515355e38),
+}
+
+
+def dtype_name(dtype: DTypeLike | torch.dtype) -> str:
+    """The name of a dtype given as a string, or as NumPy's or torch's."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return one_of("dtype", name, DTYPES)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Marks a table as a block of the table named `of`, whose initial rows it then shares."""
+
+    of: str
+    row_offset: int = 0
+    column_offset: int = 0
+
+    def __post_init__(self) -> None:
+        label("table", self.of)
+        for name in ("row_offset", "column_offset"):
+            object.__setattr__(self, name, integer(name, getattr(self, name), 0))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of `rows` by `dim`. With `rows=None`, any int64 is an id."""
+
+    name: str
+    rows: int | None
+    dim: int
+    dtype: str = "float32"
+    init: Init = Uniform(-0.01, 0.01)  # noqa: RUF009 (immutable)
+    _: KW_ONLY
+    shard: Shard | None = None
+
+    def __post_init__(self) -> None:
+        where = f'of table "{label("table", self.name)}"'
+        if self.rows is not None:
+            object.__setattr__(self, "rows", integer(f"rows {where}", self.rows, 1))
+        object.__setattr__(self, "dim", integer(f"dim {where}", self.dim, 1, MAX_DIM))
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        if not isinstance(self.init, Init):
+            raise InvalidTypeError(
+                f"init {where} must be Uniform, Normal or Constant, not {self.init!r}"
+            )
+        # Uniform's width is computed in float32, and can be twice its reach.
+        if self.init._reach > min(DTYPES[self.dtype].largest, DTYPES["float32"].largest / 2):
+            raise InvalidValueError(f"init {where} is {self.init}, which overflows {self.dtype}")
+        if not isinstance(self.shard, Shard | None):
+            raise InvalidTypeError(f"shard {where} must be a Shard, not {self.shard!r}")
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row, without optimizer state."""
+        return self.dim * DTYPES[self.dtype].element_bytes
+
+
+def table_list(tables: object) -> list[Table]:
+    """Checks a user's collection of tables."""
+    listed = [tables] if isinstance(tables, Table) else tables
+    if not hasattr(listed, "__iter__") or isinstance(listed, str):
+        raise InvalidTypeError(f"tables must be a list of Table, not {tables!r}")
+    by_name: dict[str, Table] = {}
+    for table in listed:
+        if not isinstance(table, Table):
+            raise InvalidTypeError(f"tables must be a list of Table, but it holds {table!r}")
+        if table.name in by_name:
+            raise InvalidValueError(f'two tables are named "{table.name}"; names must differ')
+        by_name[table.name] = table
+    return list(by_name.values())
+
+
+def check_same_shape(found: Table, wanted: Table, where: str) -> None:
+    """Raises unless the tables agree in rows, dim and dtype."""
+    differences = [
+        f"{field}={getattr(found, field)!r}, not {getattr(wanted, field)!r}"
+        for field in ("rows", "dim", "dtype")
+        if getattr(found, field) != getattr(wanted, field)
+    ]
+    if differences:
+        raise InvalidValueError(f'table "{found.name}" in {where} has {"; ".join(differences)}')

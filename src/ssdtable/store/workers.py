@@ -1,0 +1,51 @@
+"""Background threads for a store's reads and writes."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Workers:
+    """Runs jobs in the order given.
+
+    `ThreadPoolExecutor` refuses work once the interpreter starts to exit, which would stop a
+    user's `atexit` handler from committing.
+    """
+
+    def __init__(self, name: str, count: int) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        self._jobs.put((future, job))
+        return future
+
+    def close(self) -> None:
+        """Waits for the jobs that were submitted."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the collector may run on any thread
+                thread.join()
+
+    def _work(self) -> None:
+        while item := self._jobs.get():
+            _run(*item)
+            del item  # or its rows would stay in memory until the next job
+
+
+def _run(future: Future[_T], job: Callable[[], _T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ssdtable.store import engines
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=engines.NAMES)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(params=["simd", "reference"])
+def kernels(request):
+    return None if request.param == "simd" else request.param
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def real_data():
+    if "SSDTABLE_REAL_DATA" not in os.environ:
+        pytest.skip("SSDTABLE_REAL_DATA is not set")
+    return Path(os.environ["SSDTABLE_REAL_DATA"])
