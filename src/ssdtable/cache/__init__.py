@@ -1,0 +1,1 @@
+"""Hot rows on the compute device."""

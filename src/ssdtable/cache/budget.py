@@ -1,0 +1,47 @@
+"""Divides `cache=` among the arenas of a module."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ssdtable import _core
+from ssdtable._sizes import Size, format_size, parse_size
+from ssdtable.errors import InvalidValueError
+
+_FEWEST_SLOTS = 8
+
+
+class Need(NamedTuple):
+    """What one arena would hold."""
+
+    record_bytes: int  # a row and its optimizer state
+    rows: int | None  # of all its tables; None if one is unbounded
+    features: int
+
+    def bytes(self, slots: int) -> int:
+        return slots * self.record_bytes + _core.Directory.bytes(slots)
+
+    def slots(self, per_feature: int) -> int:
+        wanted = max(per_feature * self.features, _FEWEST_SLOTS)
+        return min(wanted, self.rows or wanted, _core.MOST_SLOTS)
+
+
+def divide(cache: Size, needs: Sequence[Need]) -> tuple[int, list[int]]:
+    """The budget in bytes, and each arena's slots.
+
+    Every feature gets the same number of slots, and an arena that can hold all its rows leaves the
+    rest to the others.
+    """
+
+    def cost(per_feature: int) -> int:
+        return sum(need.bytes(need.slots(per_feature)) for need in needs)
+
+    budget = parse_size("cache", cache, cost(0))
+    per_feature = bisect_right(range(_core.MOST_SLOTS + 1), budget, key=cost) - 1
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if cost(per_feature) > memory:
+        raise InvalidValueError(
+            f"cache is {cache!r}, more than this machine's {format_size(memory)} of memory"
+        )
+    return budget, [need.slots(per_feature) for need in needs]

@@ -1,0 +1,91 @@
+"""A lookup's place in the autograd graph.
+
+The tables and the per-sample weights have a node each, so asking for the weights' gradient alone
+leaves the tables be. A node drops its plan once it has run, so a kept `loss` keeps no plan; under
+`retain_graph` it plans again from the saved batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssdtable._core import Lookup
+from ssdtable.errors import UnsupportedError
+from ssdtable.nn.batch import Batch
+from ssdtable.nn.groups import Groups
+from ssdtable.nn.trainer import Trainer
+
+
+def look_up(groups: Groups, trainer: Trainer | None, batch: Batch) -> Tensor:
+    lookups = groups.plan(batch)
+    if not torch.is_grad_enabled():
+        return groups.pool(lookups)
+    out: Tensor
+    if trainer and any(anchor.requires_grad for anchor in trainer.anchors):
+        out = _Tables.apply(groups, lookups, batch, trainer, *trainer.anchors)  # type: ignore[no-untyped-call]
+    else:
+        out = groups.pool(lookups)
+    if batch.weights is not None and batch.weights.requires_grad:
+        out = _Weights.apply(groups, lookups, batch, out, batch.weights)  # type: ignore[no-untyped-call]
+    return out
+
+
+def _save(context: Any, groups: Groups, lookups: Sequence[Lookup], batch: Batch) -> None:
+    context.groups, context.lookups, context.closed = groups, lookups, batch.closed
+    context.save_for_backward(batch.ids, batch.offsets, batch.weights)
+
+
+def _resume(context: Any, gradient: Tensor) -> tuple[Sequence[Lookup], Tensor]:
+    if gradient.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "a table's gradient cannot be differentiated; drop create_graph=True"
+        )
+    lookups, context.lookups = context.lookups, None
+    if lookups is None:
+        ids, offsets, weights = context.saved_tensors
+        lookups = context.groups.plan(Batch(ids, offsets, context.closed, weights))
+    return lookups, gradient.detach().contiguous()
+
+
+class _Tables(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        groups: Groups,
+        lookups: Sequence[Lookup],
+        batch: Batch,
+        trainer: Trainer,
+        *anchors: Tensor,
+    ) -> Tensor:
+        _save(context, groups, lookups, batch)
+        context.trainer = trainer
+        context.trainable = [anchor.requires_grad for anchor in anchors]
+        return groups.pool(lookups)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
+        # The trainer sets the anchors' gradients itself: norms do not add up as gradients do.
+        context.trainer.backward(*_resume(context, gradient), context.trainable)
+        return (None,) * len(context.needs_input_grad)
+
+
+class _Weights(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        groups: Groups,
+        lookups: Sequence[Lookup],
+        batch: Batch,
+        out: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        _save(context, groups, lookups, batch)
+        context.mark_dirty(out)  # otherwise the result is a view that cannot be changed in place
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        of_weights = context.groups.weight_gradients(*_resume(context, gradient))
+        return None, None, None, gradient, of_weights

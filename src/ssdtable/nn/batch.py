@@ -1,0 +1,68 @@
+"""A call's ids, offsets and weights, checked and in one form. Their values are checked in C++."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssdtable.errors import InvalidTypeError, InvalidValueError
+from ssdtable.store.arrays import as_array
+
+_SMALLER_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+
+
+class Batch(NamedTuple):
+    """Contiguous, one-dimensional, on the CPU."""
+
+    ids: Tensor  # int64
+    offsets: Tensor  # int64: where each bag starts
+    closed: bool  # whether `offsets` also has the end of the last bag
+    weights: Tensor | None = None  # float32, one for each id
+
+    @classmethod
+    def of_one_bag(cls, ids: Tensor) -> "Batch":
+        return cls(ids.view(-1), torch.zeros(1, dtype=torch.int64, device="cpu"), False)
+
+
+def _tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        array = as_array(name, value)
+        if array.dtype.kind not in "biuf":
+            raise InvalidTypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        native = array.dtype.newbyteorder("=") if array.size else np.int64
+        return torch.from_numpy(array.astype(native))
+    if value.layout is not torch.strided or value.is_nested or value.is_meta:
+        raise InvalidTypeError(f"{name} must be an ordinary tensor: not sparse, nested or meta")
+    return value if value.is_cpu else value.cpu()
+
+
+def integers(name: str, value: Any) -> Tensor:
+    """A contiguous int64 tensor of the same shape."""
+    tensor = _tensor(name, value)
+    if tensor.dtype is not torch.int64:
+        if tensor.dtype not in _SMALLER_INTEGERS:
+            raise InvalidTypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
+        tensor = tensor.long()
+    return tensor.contiguous()
+
+
+def vector(name: str, value: Any) -> Tensor:
+    tensor = integers(name, value)
+    if tensor.dim() != 1:
+        raise InvalidValueError(f"{name} has shape {tuple(tensor.shape)}; it must be 1-D")
+    return tensor
+
+
+def weights_for(ids: Tensor, value: Any) -> Tensor | None:
+    if value is None:
+        return None
+    weights = _tensor("per_sample_weights", value)
+    if weights.shape != ids.shape:
+        raise InvalidValueError(
+            f"per_sample_weights has shape {tuple(weights.shape)}; "
+            f"it must have that of the ids, {tuple(ids.shape)}"
+        )
+    if not weights.is_floating_point() and weights.numel():
+        raise InvalidTypeError(f"per_sample_weights must be floating-point, not {weights.dtype}")
+    return weights.float().contiguous().view(-1)

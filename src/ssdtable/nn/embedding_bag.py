@@ -1,0 +1,108 @@
+"""The counterpart of `torch.nn.EmbeddingBag`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ssdtable import _core
+from ssdtable._arguments import one_of
+from ssdtable.errors import InvalidValueError, UnsupportedError
+from ssdtable.nn.batch import Batch, integers, vector, weights_for
+from ssdtable.nn.options import Device
+from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class EmbeddingBag(SingleTable):
+    """Sums or averages bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`, and the
+    keywords of `SingleTable` and `TableModule`. `dtype` is the stored one; `sparse` has no effect.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | str | None = None,
+        **options: Unpack[TableOptions],
+    ) -> None:
+        if mode == "max":
+            raise UnsupportedError('mode="max" is not supported; use "sum" or "mean"')
+        self.mode = one_of("mode", mode, ("sum", "mean"))
+        self.include_last_offset = bool(include_last_offset)
+        given = TorchArguments(
+            num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq,
+            sparse, _weight, device, dtype,
+        )  # fmt: skip
+        super().__init__(given, mode == "mean", options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | str | None = None,
+        **options: Unpack[TableOptions],
+    ) -> Self:
+        """Copies `[rows, dim]` weights into a table that has no stored rows, in bounded memory."""
+        weight = pretrained(embeddings, freeze, options)
+        rows, dim = weight.shape
+        return cls(
+            rows, dim, max_norm, norm_type, scale_grad_by_freq, mode, sparse, weight,
+            include_last_offset, padding_idx, device, dtype, **options,
+        )  # fmt: skip
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """`[bags, dim]`, from `[N]` ids with `offsets`, or from `[bags, length]` ids without."""
+        if per_sample_weights is not None and self.mode != "sum":
+            raise UnsupportedError(f'per_sample_weights needs mode="sum", not {self.mode!r}')
+        ids = integers("input", input)
+        weights = weights_for(ids, per_sample_weights)
+        if ids.dim() == 1 and offsets is not None:
+            batch = Batch(ids, vector("offsets", offsets), self.include_last_offset, weights)
+        elif ids.dim() == 2 and offsets is None:
+            starts = torch.arange(len(ids), device=ids.device) * ids.shape[1]
+            batch = Batch(ids.view(-1), starts, False, weights)
+        else:
+            raise InvalidValueError(
+                f"input has shape {tuple(ids.shape)}, {'without' if offsets is None else 'with'} "
+                "offsets; give 1-D input with offsets, or 2-D input without"
+            )
+        return self._look_up(
+            batch if self.padding_idx is None else _without(self.padding_idx, batch)
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _without(padding_id: int, batch: Batch) -> Batch:
+    _core.check_offsets(batch.offsets.numpy(), len(batch.ids), batch.closed)
+    kept = batch.ids != padding_id
+    kept_before = torch.nn.functional.pad(kept.cumsum(0), (1, 0))
+    weights = None if batch.weights is None else batch.weights[kept]
+    return Batch(batch.ids[kept], kept_before[batch.offsets], batch.closed, weights)

@@ -1,0 +1,119 @@
+"""Many tables in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ssdtable._arguments import integer, one_of
+from ssdtable.errors import InvalidTypeError, InvalidValueError
+from ssdtable.nn.batch import Batch, vector, weights_for
+from ssdtable.nn.groups import Features
+from ssdtable.nn.module import TableModule
+from ssdtable.nn.options import Device, Options
+from ssdtable.store.table import Table, table_list
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from typing_extensions import Unpack
+
+
+class EmbeddingTables(TableModule):
+    """Table-batched embedding bags, in FBGEMM's layout. See `TableModule` for the keywords.
+
+    Args:
+        tables: They may differ in dim and dtype.
+        mode: "sum" or "mean", or a list with one for each table. None gives unpooled rows, and
+            needs tables of one dim.
+        feature_table_map: Each feature's table, by index; by default one feature for each table.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        *,
+        mode: str | Sequence[str] | None = "sum",
+        feature_table_map: Sequence[int] | None = None,
+        device: Device = None,
+        **options: Unpack[Options],
+    ) -> None:
+        listed = table_list(tables)
+        if not listed:
+            raise InvalidValueError("tables is empty; give at least one Table")
+        features = Features(
+            listed, _feature_tables(feature_table_map, listed), _means(mode, listed)
+        )
+        super().__init__(features, device, options)
+        self.mode = mode
+        self.feature_table_map = tuple(features.table_of_feature)
+
+    @property
+    def tables(self) -> list[Table]:
+        stored = self.store.tables
+        return [stored[table.name] for table in self._groups.features.tables]
+
+    def forward(
+        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Looks up `F` features of `B` samples.
+
+        Args:
+            indices: `[N]` ids, feature by feature and, within each, sample by sample.
+            offsets: `[F * B + 1]`: where each bag starts, then `N`.
+            per_sample_weights: `[N]` factors for the rows.
+
+        Returns:
+            `[B, sum of the features' dims]`, or `[N, dim]` if unpooled.
+        """
+        return self._look_up(_batch(indices, offsets, per_sample_weights))
+
+    def prefetch(
+        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
+    ) -> None:
+        """Starts reading a later batch's rows. It takes the arguments of `forward`."""
+        self._announce(_batch(indices, offsets, None))
+
+    def read(self, table: str, ids: Tensor | ArrayLike) -> Tensor:
+        """The current rows of the table of that name, `[*ids.shape, dim]`, outside autograd."""
+        self._groups.check()
+        return torch.from_numpy(self.store.read(table, ids))
+
+    def write(self, table: str, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
+        """Sets rows of the table of that name: see `Store.write`."""
+        self._groups.check()
+        self.store.write(table, ids, rows)
+
+    def extra_repr(self) -> str:
+        shapes = ", ".join(f"{t.name}: {t.rows}x{t.dim}" for t in self._groups.features.tables)
+        return f"[{shapes}], mode={self.mode!r}, path={str(self.store.path)!r}"
+
+
+def _batch(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Batch:
+    ids = vector("indices", indices)
+    return Batch(ids, vector("offsets", offsets), True, weights_for(ids, weights))
+
+
+def _feature_tables(given: Sequence[int] | None, tables: Sequence[Table]) -> list[int]:
+    if given is None:
+        return list(range(len(tables)))
+    if not isinstance(given, Iterable):
+        raise InvalidTypeError(f"feature_table_map must be a list of indices, not {given!r}")
+    last = len(tables) - 1
+    indices = [integer(f"feature_table_map[{i}]", table, 0, last) for i, table in enumerate(given)]
+    for unused in sorted(set(range(len(tables))) - set(indices)):
+        raise InvalidValueError(f'feature_table_map gives table "{tables[unused].name}" no feature')
+    return indices
+
+
+def _means(mode: str | Sequence[str] | None, tables: Sequence[Table]) -> list[bool] | None:
+    if mode is None:
+        if len(dims := sorted({table.dim for table in tables})) > 1:
+            raise InvalidValueError(f"mode=None needs tables of one dim, not of {dims}")
+        return None
+    modes = mode if isinstance(mode, list | tuple) else [mode] * len(tables)
+    if len(modes) != len(tables):
+        raise InvalidValueError(f"mode has {len(modes)} entries, for {len(tables)} tables")
+    return [one_of("mode", each, ("sum", "mean")) == "mean" for each in modes]

@@ -1,0 +1,172 @@
+"""The base of the modules: their store, cache and optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from ssdtable import _core, kernels
+from ssdtable._arguments import integer
+from ssdtable.cache import budget
+from ssdtable.errors import InvalidTypeError, UnsupportedError
+from ssdtable.nn import options as keywords
+from ssdtable.nn import stats
+from ssdtable.nn.autograd import look_up
+from ssdtable.nn.batch import Batch
+from ssdtable.nn.groups import Features, Groups
+from ssdtable.nn.lookahead import Lookahead
+from ssdtable.nn.options import Device, Options
+from ssdtable.nn.trainer import Trainer
+from ssdtable.store.store import Store
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_T = TypeVar("_T")
+
+
+class TableModule(torch.nn.Module):
+    """What `EmbeddingTables`, `EmbeddingBag` and `Embedding` share. Output is always float32.
+
+    Keyword arguments:
+        optimizer: Required: one from `ssdtable.optim`, or None to freeze the tables.
+        path: The store's folder; it is created if there is none. By default a temporary one.
+        store: An open `Store`, in place of `path`. Modules that share one commit together.
+        cache: The bytes for cached rows, their optimizer state and their directory; "256MiB".
+        seed: Decides a new table's initial rows. By default the seed of an existing store, or a
+            draw from torch's generator.
+        fused: Updates rows inside `backward()`. Faster, but there is no gradient to accumulate,
+            clip by norm or unscale.
+        reset_state: Discards the tables' optimizer state, as a change of optimizer requires.
+        kernels: "avx512", "avx2", "baseline" or "reference"; by default the fastest that runs.
+        read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
+    """
+
+    def __init__(self, features: Features, device: Device, options: Options) -> None:
+        super().__init__()
+        keywords.check(options)
+        keywords.check_device(device)
+        self.optimizer = optimizer = options["optimizer"]
+        self.fused = bool(options.get("fused"))
+        backend = kernels.choose(options.get("kernels"))
+        cache = options.get("cache", keywords.CACHE)
+        self._cache_bytes, slots = budget.divide(cache, features.needs(optimizer))
+        self._owns_store = options.get("store") is None
+        self.store, created = keywords.open_store(options)
+        try:
+            with self.store._database.using():
+                self._prepare_tables(features, options)
+                if created and options.get("path") is not None:
+                    self.store.commit()
+                self._groups = Groups(self.store._database, features, slots, optimizer, backend)
+        except BaseException:
+            if self._owns_store:
+                self.store.close(commit=False)
+            raise
+        self._trainer = Trainer(self._groups, optimizer, self.fused) if optimizer else None
+        for index, anchor in enumerate(self._trainer.anchors if self._trainer else ()):
+            self.register_parameter(f"anchor_{index}", anchor)
+
+    def _prepare_tables(self, features: Features, options: Options) -> None:
+        store, database = self.store, self.store._database
+        keywords.check_tables(store, features.tables, options)
+        new = [table for table in features.tables if table.name not in store.tables]
+        for table in new:
+            store.add_table(table, seed=options.get("seed"))
+        try:
+            self._fill(store)
+        except BaseException:
+            for table in new:
+                store.drop_table(table.name)
+            raise
+        for stored in (database.manifest[table.name] for table in features.tables):
+            if options.get("reset_state") and stored.optimizer:
+                database.check(write=True)
+                stored.reset_state()
+                database.touch(stored, redefined=True)
+
+    def _fill(self, store: Store) -> None:
+        """Writes the rows that the module needs in its tables before it starts."""
+
+    def _look_up(self, batch: Batch) -> Tensor:
+        return look_up(self._groups, self._trainer, batch)
+
+    def _announce(self, batch: Batch) -> None:
+        self._groups.announce(self._groups.plan(batch))
+
+    def prefetch(self, *inputs: Any, **named: Any) -> None:
+        """Starts reading a later batch's rows, and returns without waiting for them."""
+        raise NotImplementedError
+
+    def lookahead(
+        self, loader: Iterable[_T], ids: Callable[[_T], Any] | None = None, depth: int = 8
+    ) -> Lookahead[_T]:
+        """Iterates over `loader`, prefetching `depth` batches ahead. Results do not change.
+
+        `ids` gives the argument of `prefetch` for a batch, or a tuple of its arguments. By default
+        that is the batch itself. Batches wait in memory, so the loader must not reuse them.
+        """
+        depth = integer("depth", depth, 0, _core.MOST_ANNOUNCED // 2)
+        if ids is not None and not callable(ids):
+            raise InvalidTypeError(f"ids must be a function of a batch, not {type(ids).__name__}")
+
+        def announce(batch: _T) -> None:
+            inputs = ids(batch) if ids else batch
+            self.prefetch(*(inputs if isinstance(inputs, tuple) else (inputs,)))
+
+        return Lookahead(loader, depth, announce, self._groups.withdraw_announcements)
+
+    def stats(self) -> stats.Stats:
+        """Hit rates, disk traffic, time spent waiting, and memory against each budget."""
+        with self.store._database.lock:
+            self._groups.check()
+            return stats.collect(self._groups, self._cache_bytes)
+
+    def reset_stats(self) -> None:
+        with self.store._database.lock:
+            stats.reset(self._groups)
+
+    def commit(self, meta: Mapping[str, Any] | None = None) -> None:
+        """Commits the whole store: see `Store.commit`. Rows stay cached."""
+        self._groups.check()
+        self.store.commit(meta)
+
+    def close(self, *, commit: bool = True) -> None:
+        """Commits, unless told not to, and frees the cache. A shared store stays open."""
+        store = self.store
+        if self._groups.closed:
+            return
+        try:
+            if self._owns_store:
+                store.close(commit=commit)
+            elif commit and not (store.closed or store.read_only or store._database.inherited):
+                store.commit()
+        finally:
+            self._groups.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(commit=error_type is None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Rows keep their stored dtype, and anchors stay float32, under `.half()` and its like.
+        keywords.check_device(fn(torch.zeros(1, dtype=torch.float32, device="cpu")).device)
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError(
+            f"{type(self).__name__} cannot be copied or pickled, because its rows are in a store; "
+            "save its state_dict() instead"
+        )
+
+
+def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """`model.parameters()` without the tables' anchors: what to give the dense optimizer."""
+    tables = [module for module in model.modules() if isinstance(module, TableModule)]
+    anchors = {anchor for module in tables for anchor in module.parameters(recurse=False)}
+    return [parameter for parameter in model.parameters() if parameter not in anchors]

@@ -1,0 +1,118 @@
+"""The keywords that all modules take, and the store that they lead to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import TypedDict
+
+import torch
+
+from ssdtable._sizes import Size
+from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError, UnsupportedError
+from ssdtable.optim.base import Optimizer
+from ssdtable.store.files import storage_errors
+from ssdtable.store.folder import Folder, PathLike, checked_path
+from ssdtable.store.store import Store, checked_seed
+from ssdtable.store.table import Table, check_same_shape
+
+Device = torch.device | str | int | None
+
+CACHE = "256MiB"
+
+
+class _StoreOptions(TypedDict, total=False):
+    engine: str | None
+    io_memory: Size
+    io_threads: int
+    keep_snapshots: int | None
+
+
+class Options(_StoreOptions, total=False):
+    """See `TableModule`."""
+
+    optimizer: Optimizer | None
+    path: PathLike | None
+    store: Store | None
+    read_only: bool
+    cache: Size
+    seed: int | None
+    fused: bool
+    reset_state: bool
+    kernels: str | None
+
+
+def check(options: Options) -> None:
+    for name in options.keys() - Options.__annotations__.keys():
+        close = get_close_matches(name, Options.__annotations__, 1)
+        hint = f"; did you mean {close[0]}=?" if close else ""
+        raise InvalidTypeError(f"{name}= is not an argument of this module{hint}")
+    if "optimizer" not in options:
+        raise InvalidTypeError(
+            "optimizer= is required: pass one from ssdtable.optim, or None to freeze the table"
+        )
+    if not isinstance(options["optimizer"], Optimizer | None):
+        raise InvalidTypeError(
+            f"optimizer must be an instance from ssdtable.optim, such as SGD(lr=0.1), or None; "
+            f"it is {options['optimizer']!r:.60}"
+        )
+    if (seed := options.get("seed")) is not None:
+        checked_seed(seed)
+    store = options.get("store")
+    if store is not None:
+        if not isinstance(store, Store):
+            raise InvalidTypeError(f"store must be a Store, not {store!r}; give a folder as path=")
+        for name in ("path", "read_only", *_StoreOptions.__annotations__):
+            if options.get(name) is not None:
+                raise InvalidValueError(
+                    f"{name}= is for opening a store, so not for use with store="
+                )
+    if options["optimizer"] and (store.read_only if store else options.get("read_only")):
+        raise StateError("a read-only store cannot be trained; pass optimizer=None")
+
+
+def check_device(device: Device) -> None:
+    try:
+        kind = "cpu" if device is None else torch.device(device).type
+    except (RuntimeError, TypeError) as error:
+        raise InvalidValueError(f"device is {device!r}: {error}") from None
+    if kind != "cpu":
+        raise UnsupportedError(
+            f"device is {str(device)!r}, but a table's cache can only be on the CPU; "
+            "leave the module there and move its output"
+        )
+
+
+def open_store(options: Options) -> tuple[Store, bool]:
+    """The module's store, and whether this call created it."""
+    seed = options.get("seed")
+    if seed is None:
+        # Drawn even for an existing store, so that the rest of the model starts alike either way.
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+    if store := options.get("store"):
+        return store, False
+    path, read_only = options.get("path"), options.get("read_only", False)
+    settings: _StoreOptions = {
+        k: v for k, v in options.items() if k in _StoreOptions.__annotations__
+    }  # type: ignore[assignment]
+    with storage_errors():
+        if read_only or (path is not None and Folder(checked_path(path)).holds_store()):
+            return Store.open(path, read_only, **settings), False  # type: ignore[arg-type]
+    return Store.create(path, seed=seed, **settings), True
+
+
+def check_tables(store: Store, tables: Sequence[Table], options: Options) -> None:
+    """Raises unless a module with these options can use those of the tables that exist."""
+    database, optimizer = store._database, options["optimizer"]
+    for table in tables:
+        if table.name not in store.tables and not store.read_only:
+            continue
+        stored = database.manifest[table.name]
+        if database.in_use(table.name):
+            raise InvalidValueError(
+                f'table "{table.name}" of this store belongs to another module; '
+                "use that module again, close it, or give this table another name"
+            )
+        check_same_shape(stored.table, table, f"the store at {store.path}")
+        if optimizer and not options.get("reset_state"):
+            stored.check_optimizer(optimizer._rule.name)

@@ -1,0 +1,62 @@
+"""Several optimizers behind the interface of one."""
+
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ssdtable.errors import InvalidTypeError, InvalidValueError
+
+
+def combine(*optimizers: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """One optimizer that steps all of these, for trainers that take only one.
+
+    Its param groups are theirs, so a scheduler on it reaches them all.
+    """
+    if not optimizers:
+        raise InvalidValueError("combine() needs at least one optimizer")
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InvalidTypeError(f"combine() takes optimizers, not {optimizer!r}")
+    # Modules that share an optimizer name it more than once, and it must step only once.
+    return _Combined(list(dict.fromkeys(optimizers)))
+
+
+class _Combined(torch.optim.Optimizer):
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+        super().__init__([{"params": []}], {})
+        self._gather()
+
+    def _gather(self) -> None:
+        self.param_groups = [group for each in self.optimizers for group in each.param_groups]
+        self.state = ChainMap(*(each.state for each in self.optimizers))  # type: ignore[assignment]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group["params"] != []:
+            raise InvalidValueError("add the param group to one optimizer, then combine them again")
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        first, *others = self.optimizers
+        loss = first.step() if closure is None else first.step(closure)
+        for optimizer in others:
+            optimizer.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        states = state_dict.get("optimizers", ())
+        if len(states) != len(self.optimizers):
+            raise InvalidValueError(
+                f"the state is of {len(states)} combined optimizers, not {len(self.optimizers)}"
+            )
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
+        self._gather()  # loading replaces their groups

@@ -1,0 +1,223 @@
+"""The cache, seen through a module."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+
+import ssdtable
+from ssdtable import Table
+from ssdtable.errors import CorruptionError, SsdtableWarning, StateError, StorageError
+from ssdtable.optim import SGD, Adam
+from tests.support.stores import Gate, Wrapper, engines_wrapped, stored
+
+
+def table(**options):
+    """Rows start at zero, and `train` adds one to them."""
+    options = {"cache": 6100, "optimizer": SGD(lr=1), "fused": True} | options
+    return ssdtable.Embedding(None, 4, init=ssdtable.Constant(0), **options)
+
+
+def train(module, ids):
+    module(torch.as_tensor(ids)).sum().neg().backward()
+
+
+def values(module, ids):
+    with torch.no_grad():
+        return module(torch.as_tensor(ids))[:, 0].tolist()
+
+
+def test_stats_count_lookups_and_distinct_ids():
+    with table() as module:
+        module.write([1], torch.ones(1, 4))
+        train(module, [1, 1, 1, 2])
+        train(module, [1, 1, 1, 1, 2, 3])
+        module.commit()
+        stats = module.stats()
+        assert (stats.lookups, stats.hit_rate) == (10, pytest.approx(0.5))
+        assert (stats.distinct, stats.distinct_hit_rate) == (5, pytest.approx(0.4))
+        assert (stats.rows_read, stats.rows_computed, stats.rows_written) == (1, 2, 3)
+        assert (stats.cached_rows, stats.capacity_rows) == (3, 101)
+        assert 0 < stats.cache_bytes <= stats.cache_budget_bytes == 6100
+        assert 0 < stats.io_bytes <= stats.io_budget_bytes == 256 << 20
+        assert stats.read_wait_seconds > 0
+        module.reset_stats()
+        values(module, [1, 2, 3])
+        assert (module.stats().lookups, module.stats().hit_rate) == (3, 1), "commit kept the rows"
+
+
+def test_a_prefetched_row_is_read_once_and_counts_as_a_miss():
+    with table() as module:
+        for ids in module.lookahead(torch.arange(80).view(8, 10), depth=3):
+            values(module, ids)
+        assert (module.stats().rows_computed, module.stats().hit_rate) == (80, 0)
+
+
+def test_the_budget_covers_state_and_directory_and_pads_no_row():
+    tables = [Table("narrow", None, 4), Table("wide", None, 4096), Table("tiny", 3, 512)]
+    with ssdtable.EmbeddingTables(tables, cache="1MiB", optimizer=Adam()) as module:
+        for start in range(0, 200, 5):
+            ids = torch.arange(start, start + 5)
+            module(torch.cat([ids, ids, ids % 3]), torch.tensor([0, 5, 10, 15]))
+        stats = module.stats()
+    assert stats.cached_rows == stats.capacity_rows == 20 + 20 + 3
+    rows_and_state = 12 * (20 * 4 + 20 * 4096 + 3 * 512)
+    assert rows_and_state < stats.cache_bytes <= 2**20
+
+
+def test_frequent_rows_outlast_a_scan():
+    with table() as module:
+        for _ in range(5):
+            values(module, range(40))
+        for start in range(1000, 1400, 10):
+            values(module, range(start, start + 10))
+        module.reset_stats()
+        values(module, range(40))
+        assert module.stats().hit_rate > 0.9
+
+
+def test_once_frequent_rows_give_way_to_new_ones():
+    with table() as module:
+        for first in (0, 1000):
+            for turn in range(1500):
+                if turn == 1400:
+                    module.reset_stats()
+                values(module, range(first + turn % 9 * 10, first + turn % 9 * 10 + 10))
+        assert module.stats().hit_rate > 0.9
+
+
+def test_announced_rows_are_kept_over_frequent_ones():
+    with table() as module:
+        for _ in range(5):
+            values(module, range(60))
+        module.prefetch(torch.arange(500, 530))
+        for start in range(1000, 1200, 10):
+            values(module, range(start, start + 10))
+        values(module, range(500, 530))
+        assert module.stats().rows_computed == 60 + 30 + 200
+
+
+def test_a_prefetch_between_forward_and_backward_sees_the_update():
+    with table() as module:
+        out = module(torch.tensor([1, 2]))
+        module.prefetch(torch.tensor([2, 3]))
+        out.sum().neg().backward()
+        assert values(module, [2, 3]) == [1, 0]
+
+
+def test_rows_evicted_between_forward_and_backward_are_reloaded():
+    with table() as module:
+        out = module(torch.arange(90))
+        train(module, range(80, 180))
+        out.sum().neg().backward()
+        assert values(module, [0, 85, 100]) == [1, 2, 1]
+
+
+def test_a_demand_takes_slots_from_a_stuck_prefetch_whose_rows_are_then_dropped():
+    gate = Gate("get")
+    with engines_wrapped(gate), table() as module:
+        module.prefetch(torch.arange(100))
+        assert gate.reached.wait(10)
+        train(module, range(1000, 1101))
+        train(module, range(100))
+        gate.opened.set()
+        for start in range(2000, 9000, 100):
+            module.prefetch(torch.arange(start, start + 100))
+        assert values(module, range(100)) == values(module, range(1000, 1100)) == [1] * 100
+
+
+def test_a_write_beats_a_read_that_is_in_flight():
+    gate = Gate("get")
+    with engines_wrapped(gate), table() as module:
+        module.prefetch(torch.tensor([1, 2]))
+        assert gate.reached.wait(10)
+        module.write([1], torch.full((1, 4), 9))
+        gate.opened.set()
+        assert values(module, [1, 2]) == [9, 0]
+
+
+def test_evicted_rows_are_readable_before_the_engine_has_them():
+    gate = Gate("put")
+    with engines_wrapped(gate), table() as module:
+        for _ in range(3):
+            train(module, range(101))
+            train(module, range(200, 301))
+        assert gate.reached.wait(10)
+        assert module.read([0, 0, 200])[:, 0].tolist() == [3, 3, 3]
+        gate.opened.set()
+
+
+def test_a_batch_larger_than_the_cache_works_with_one_warning():
+    with table() as module, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(module, [5])
+        train(module, range(500))
+        train(module, range(500))
+        assert values(module, [5, 499]) == [3, 2]
+    assert [(w.category, "raise cache=" in str(w.message)) for w in caught] == [
+        (SsdtableWarning, True)
+    ]
+
+
+def test_evaluation_does_not_grow_the_store():
+    with table() as module:
+        train(module, [7])
+        for start in range(0, 1000, 50):
+            module(torch.arange(start, start + 50))
+        module.commit()
+        assert stored(module.store, "weight")[0].tolist() == [7]
+
+
+def test_the_store_and_the_cache_see_each_others_changes():
+    with table() as module:
+        store = module.store
+        train(module, [1, 2, 3, 4])
+        assert store.read("weight", [1]).tolist() == [[1] * 4]
+        store.write("weight", [1], [[5] * 4])
+        store.delete("weight", [2])
+        store.bulk_load("weight", ([3], torch.full((1, 4), 6)))
+        assert values(module, [1, 2, 3, 4]) == [5, 0, 6, 1]
+        train(module, [4])
+        store.bulk_load("weight", ([3], torch.full((1, 4), 7)), overwrite=True)
+        train(module, [3])
+        assert values(module, [1, 3, 4]) == [0, 8, 0]
+        assert stored(store, "weight")[0].tolist() == [3]
+
+
+def test_a_failed_read_is_an_error_and_the_next_call_tries_again():
+    failing = threading.Event()
+
+    class Flaky(Wrapper):
+        def get(self, *arguments):
+            if failing.is_set():
+                raise CorruptionError("bad block")
+            self.engine.get(*arguments)
+
+    with engines_wrapped(Flaky), table() as module:
+        module.write([1, 2], torch.ones(2, 4))
+        failing.set()
+        module.prefetch(torch.tensor([1]))
+        for ids in ([1], [2]):
+            with pytest.raises(CorruptionError, match="bad block"):
+                values(module, ids)
+        failing.clear()
+        assert values(module, [1, 2]) == [1, 1]
+
+
+def test_a_failed_write_back_blocks_commits_until_the_store_is_reopened(path):
+    class Full(Wrapper):
+        def put(self, keys, rows):
+            raise StorageError("no space")
+
+    with table(path=path) as module:
+        train(module, [1])
+    with engines_wrapped(Full):
+        module = table(path=path)
+    train(module, [1])
+    with pytest.raises(StorageError, match="no space"):
+        module.commit()
+    with pytest.raises(StateError, match=r"no space.*open it again"):
+        module.close()
+    with table(path=path) as module:
+        assert values(module, [1]) == [1]

@@ -1,0 +1,103 @@
+"""Random sequences of operations give torch's numbers, and the same bits however they are run."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from ssdtable.kernels import available
+from tests.support.programs import OPTIMIZERS, Fbgemm, Torch, play, play_ours, programs
+from tests.support.stores import Unruly, engines_wrapped, same_bits
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Sparse invariant checks", "ignore::DeprecationWarning:fbgemm_gpu"
+)
+
+EXTRAS = (
+    {},
+    {"weight_decay": 0.1},
+    {"weight_decay": 0.1, "decoupled_weight_decay": True},
+    {"max_gradient": 0.5},
+)
+DIMS = (1, 4, 19, 72)
+DTYPES = ("float32", "float16", "bfloat16")
+any_program = programs(list(OPTIMIZERS), DIMS, DTYPES, extras=EXTRAS)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def assert_identical(actual, expected):
+    assert all(same_bits(a, b) for a, b in zip(actual, expected, strict=True))
+
+
+@settings(max_examples=30)
+@given(program=programs(["SGD", "Adagrad", "Adam"], DIMS))
+def test_training_matches_torch(program, kernels):
+    assert_close(play_ours(program, slots=10, kernels=kernels), play(program, Torch(program)))
+
+
+@settings(max_examples=25)
+@given(programs(["SGD", "Adagrad", "RowwiseAdagrad"], (4, 20, 72), fused=[True]))
+def test_training_matches_fbgemm(program):
+    pytest.importorskip("fbgemm_gpu")
+    program.settings.pop("lr_decay", None)
+    assert_close(play_ours(program, slots=10), play(program, Fbgemm(program)))
+
+
+@settings(max_examples=25)
+@given(programs(list(OPTIMIZERS), DIMS, extras=EXTRAS))
+def test_simd_kernels_match_the_reference(program):
+    assert_close(play_ours(program), play_ours(program, kernels="reference"))
+
+
+@settings(max_examples=15)
+@given(program=any_program)
+def test_bits_do_not_depend_on_cache_lookahead_or_engine(program, kernels):
+    expected = play_ours(program, kernels=kernels)
+    for options in (
+        {"slots": 8, "depth": 3, "io_threads": 1},
+        {"slots": 20, "depth": 1, "engine": "rocksdict"},
+    ):
+        assert_identical(play_ours(program, kernels=kernels, **options), expected)
+
+
+@settings(max_examples=15)
+@given(any_program)
+def test_bits_do_not_depend_on_the_order_that_io_finishes_in(program):
+    expected = play_ours(program)
+    with engines_wrapped(Unruly):
+        assert_identical(play_ours(program, slots=10, depth=2), expected)
+
+
+@settings(max_examples=10)
+@given(any_program)
+def test_bits_do_not_depend_on_threads(program):
+    # Batches must be large before they are shared among threads.
+    large = replace(program, bags=1500, rows=20_000, moves=program.moves[:8])
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        expected = play_ours(large, slots=4000)
+        torch.set_num_threads(5)
+        assert_identical(play_ours(large, slots=4000, depth=1), expected)
+    finally:
+        torch.set_num_threads(before)
+
+
+@settings(max_examples=15)
+@given(any_program)
+def test_bits_do_not_depend_on_the_instruction_set(program):
+    first, *others = (play_ours(program, kernels=name) for name in available()[:-1])
+    for other in others:
+        assert_identical(other, first)
+
+
+@settings(max_examples=10)
+@given(any_program)
+def test_fused_and_step_give_the_same_bits(program):
+    moves = [move for move in program.moves if move[0] != "backward"]
+    fused, stepped = (play_ours(replace(program, moves=moves, fused=f)) for f in (True, False))
+    assert_identical(fused, stepped)
