@@ -1,0 +1,53 @@
+# Each target installs what it needs: system packages, then .venv, then the package.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.h')
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable .
+
+.PHONY: demo test lint format build system clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/python examples/train_dlrm.py
+
+test: build .venv/dev
+	$(BIN)/pytest
+
+lint: build .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@$(BUILD) -Ccmake.define.SSDTABLE_WERROR=ON
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+build: .venv/built
+
+system:
+	@scripts/system-packages g++ librocksdb-dev python3-dev python3-venv
+
+.venv/base: requirements.txt | system
+	$(PYTHON) -m venv .venv
+	@echo "Installing Python packages into .venv"
+	@$(INSTALL) --upgrade 'pip>=23.1'
+	@$(INSTALL) -r requirements.txt
+	@touch $@
+
+.venv/dev: requirements-dev.txt .venv/base
+	@$(INSTALL) -r requirements-dev.txt
+	@touch $@
+
+.venv/built: .venv/base pyproject.toml CMakeLists.txt $(CXX_SOURCES) | system
+	@echo "Building the extension"
+	@$(BUILD) -Ccmake.define.SSDTABLE_WERROR=$(if $(CI),ON,OFF)
+	@touch $@
+
+clean:
+	rm -rf .venv build

@@ -1,0 +1,38 @@
+"""Progress bars and tables for the terminal. Users' text is never read as markup."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from ssdtable.store.bulk.staging import Progress
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Shows bytes, rate and time left on a terminal, and nothing in a pipe."""
+    console = Console(stderr=True)
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    bar = progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    )
+    with bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    first, *others = header
+    columns = [Column(first), *(Column(name, justify="right") for name in others)]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    # Wide enough that no cell is cut short; the table takes only what it needs.
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)

@@ -1,0 +1,64 @@
+"""`ssdtable init`."""
+
+import time
+from argparse import Namespace
+
+from ssdtable._sizes import format_size, parse_size
+from ssdtable.cli.display import progress_bar
+from ssdtable.cli.table_spec import parse_table
+from ssdtable.errors import InvalidValueError
+from ssdtable.store import access
+from ssdtable.store.bulk.init import bulk_init, check_bulk_init
+from ssdtable.store.folder import Folder, checked_path
+from ssdtable.store.init import stream_key
+from ssdtable.store.store import Store
+from ssdtable.store.table import Table, check_same_shape, table_list
+
+
+def run(arguments: Namespace) -> int:
+    tables = table_list([parse_table(spec) for spec in arguments.table])
+    path = checked_path(arguments.store)
+    parse_size("--chunk-bytes", arguments.chunk_bytes)
+    if arguments.lazy and arguments.overwrite:
+        raise InvalidValueError("--lazy writes no rows, so it cannot go with --overwrite")
+    written = [table for table in tables if table.rows is not None and not arguments.lazy]
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    check_bulk_init(written, arguments.chunk_bytes, existing, "--lazy creates tables of any size")
+
+    start = time.perf_counter()
+    exists = Folder(path).holds_store()
+    with Store.open(path) if exists else Store.create(path, seed=arguments.seed or 0) as store:
+        for table in tables:
+            if table.name in store.tables:
+                _check_existing(store, table, arguments, table in written)
+            else:
+                store.add_table(table, seed=arguments.seed)
+        with progress_bar() as progress, store._database.using(write=True):
+            names = [table.name for table in written]
+            bulk_init(store._database, names, arguments.chunk_bytes, arguments.overwrite, progress)
+    seconds = time.perf_counter() - start
+
+    if written:
+        rows = sum(table.rows or 0 for table in written)
+        size = sum((table.rows or 0) * table.row_bytes for table in written)
+        rate = format_size(size / seconds)
+        print(f"Wrote {rows:,} rows ({format_size(size)}) in {seconds:.1f} s, {rate}/s.")
+    for table in tables:
+        if table not in written:
+            print(f'Table "{table.name}" is ready; rows that are not stored are computed.')
+    return 0
+
+
+def _check_existing(store: Store, table: Table, arguments: Namespace, writing: bool) -> None:
+    stored = store._database.manifest[table.name]
+    check_same_shape(stored.table, table, f"the store at {store.path}")
+    if arguments.seed is not None and stream_key(arguments.seed, table.name) != stored.key:
+        raise InvalidValueError(
+            f'table "{table.name}" was created with another seed than {arguments.seed}; '
+            "leave --seed out, or use a new store"
+        )
+    if writing and not arguments.overwrite and access.has_stored(store._database, stored):
+        raise InvalidValueError(
+            f'table "{table.name}" has stored rows; use it as it is, '
+            "or pass --overwrite to replace them with initial ones"
+        )

@@ -1,0 +1,64 @@
+import gzip
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.processes import ROOT, run
+
+DLRM, RATINGS = ROOT / "examples/train_dlrm.py", ROOT / "examples/train_ratings.py"
+
+
+def numbers(pattern, text):
+    return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
+
+
+def test_the_dlrm_learns_a_generated_log_and_reopens(tmp_path):
+    options = ["--samples", "60000", "--small-rows", "5000", "--folder", tmp_path]
+    out = run([sys.executable, DLRM, *options]).stdout
+    assert "generated, not real data" in out
+    assert numbers(r"([\d.]+) TB", out)[0] > 1
+    trained, reopened = numbers(r"AUC ([\d.]+)", out)
+    assert trained == reopened > 0.7
+    assert all(word in out for word in ("samples/s", "Hit rate", "Peak memory"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_real_ratings_train_through_a_cache_of_a_tenth_of_the_rows(real_data):
+    out = run([sys.executable, RATINGS, real_data / "ratings/ratings.dat"]).stdout
+    assert "90,000 ratings to train, 10,000 to test" in out
+    assert numbers(r"test RMSE ([\d.]+)", out)[-1] <= 1.68
+    assert numbers(r"held ([\d,]+)", out)[0] <= numbers(r"([\d,]+) trained rows", out)[0] / 10
+    assert re.search(r"native engine, (avx512|avx2|baseline) kernels", out)
+
+
+def test_a_click_log_as_it_is_saved(tmp_path):
+    read_log = runpy.run_path(DLRM)["read_log"]
+    line = "\t".join(["1", "", "-2", *["7"] * 11, "FFFFFFFF", *["0a"] * 24, ""])
+    file = tmp_path / "day.TSV.GZ"
+    file.write_bytes(gzip.compress(("\ufeff" + f"{line}\r\n\r\n" * 30).encode()))
+    log = read_log(file, 25)
+    assert log.labels.tolist() == [1] * 25
+    assert log.integers[24].tolist() == [0, -2, *[7] * 11]
+    assert log.ids[24].tolist() == [2**32 - 1, *[10] * 24, -1]
+    for bad, message in ((line.replace("\t", ","), "1 tab"), (line.replace("0a", "zz"), "'zz'")):
+        (tmp_path / "bad").write_text(f"{line}\n{bad}\n")
+        with pytest.raises(ValueError, match=f"line 2: .*{message}"):
+            read_log(tmp_path / "bad", 25)
+
+
+@pytest.mark.parametrize(
+    ("header", "separator"), [("", "::"), ("", "\t"), ("\ufeffuserId,movieId,rating,time\r\n", ",")]
+)
+def test_ratings_as_they_are_saved(tmp_path, header, separator):
+    read_ratings = runpy.run_path(RATINGS)["read_ratings"]
+    lines = [separator.join([str(n), "0104257", "3.5", str(99 - n)]) for n in range(12)]
+    file = tmp_path / "ratings"
+    file.write_text(header + " \r\n".join(lines) + "\n\n")
+    expected = [(n, 104257, 3.5, 99 - n) for n in reversed(range(12))]
+    np.testing.assert_equal(read_ratings(file).tolist(), expected)
+    file.write_text("1;2;3,5;4\n")
+    with pytest.raises(ValueError, match="line 1 is '1;2;3,5;4'"):
+        read_ratings(file)
