@@ -58,8 +58,11 @@ if(ROCKSDB_INCLUDE_DIR AND ROCKSDB_LIBRARY)
   nanobind_add_module(_rocksdb NB_SUPPRESS_WARNINGS NOMINSIZE
     csrc/bindings/rocksdb.cc
     csrc/common/thread_pool.cc
+    csrc/store/batched_reads.cc
     csrc/store/engine.cc
     csrc/store/keys.cc)
+  # It derives from RocksDB's classes, whose type information some builds leave out.
+  set_source_files_properties(csrc/store/batched_reads.cc PROPERTIES COMPILE_OPTIONS -fno-rtti)
   target_include_directories(_rocksdb SYSTEM PRIVATE ${ROCKSDB_INCLUDE_DIR})
   target_link_libraries(_rocksdb PRIVATE settings ${ROCKSDB_LIBRARY})
   set_target_properties(_rocksdb PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

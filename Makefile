@@ -7,14 +7,22 @@ CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable .
 
-.PHONY: demo test lint format build system clean
+.PHONY: demo test bench lint format build system clean
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python examples/train_dlrm.py
 
 test: build .venv/dev
+	@scripts/system-packages fio
 	$(BIN)/pytest
+	$(BIN)/pytest benchmarks --toy --benchmark-quiet
+
+# FOLDER is on the disk to measure. Run it with nothing else running.
+FOLDER ?= .
+bench: build .venv/dev
+	@scripts/system-packages fio
+	$(BIN)/pytest benchmarks --folder="$(FOLDER)" --timeout=0 --capture=no --benchmark-quiet
 
 lint: build .venv/dev
 	$(BIN)/ruff check

@@ -75,8 +75,8 @@ void bind_engine(nb::module_& m) {
       .def("close", &Engine::close, WithoutGil());
 
   nb::class_<SstWriter>(m, "SstWriter")
-      .def("__init__", [](SstWriter* self, const Engine& engine,
-                          const nb::bytes& path) { new (self) SstWriter(engine, text(path)); })
+      .def("__init__", [](SstWriter* self, const Engine& engine, const nb::bytes& path,
+                          bool dense) { new (self) SstWriter(engine, text(path), dense); })
       .def(
           "add",
           [](SstWriter& writer, In keys, In values) { writer.add(matrix(keys), matrix(values)); },

@@ -1,19 +1,22 @@
 #include "store/engine.h"
 
 #include <rocksdb/convenience.h>
+#include <rocksdb/table.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
 
 #include <array>
 
 #include "common/errors.h"
+#include "store/batched_reads.h"
 #include "store/keys.h"
 
 namespace ssdtable {
 namespace {
 
-// Without io_uring a MultiGet reads serially, so the disk's queue depth comes from threads.
-// A task is a few neighbouring keys, which often share index and filter blocks.
+// A task is a few neighbouring keys. Those in one file are read together, and files one after
+// another, so the rest of the disk's queue depth comes from threads.
+constexpr int64_t kFewestKeysPerTask = 4;
 constexpr int64_t kMostKeysPerTask = 32;
 
 void check(const rocksdb::Status& status) {
@@ -29,11 +32,26 @@ int32_t copy(const rocksdb::Slice& from, Bytes to, int64_t row) {
   return int32_t(from.size());
 }
 
+rocksdb::Options sst_options(const Engine& engine, bool dense) {
+  rocksdb::Options options = engine.options();
+  auto table = *options.table_factory->GetOptions<rocksdb::BlockBasedTableOptions>();
+  if (dense) table.filter_policy = nullptr;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  return options;
+}
+
+rocksdb::EnvOptions file_options(const rocksdb::Options& options) {
+  rocksdb::EnvOptions file(options);
+  file.use_direct_writes = options.use_direct_io_for_flush_and_compaction;
+  return file;
+}
+
 }  // namespace
 
 Engine::Engine(const std::string& path, const std::string& options, bool read_only, int io_threads)
     : io_threads_(io_threads) {
   check(rocksdb::GetOptionsFromString(rocksdb::Options(), options, &options_));
+  options_.env = batched_reads_env();
 #if ROCKSDB_MAJOR >= 10
   auto& db = db_;
 #else
@@ -62,7 +80,7 @@ void Engine::get(ConstBytes keys, Bytes values, int32_t* lengths) {
   Buffer<int64_t> order = key_order(keys);
   std::erase_if(order, [&](int64_t i) { return lengths[i] != kMissing; });
   const int64_t count = std::ssize(order);
-  const int64_t per_task = std::clamp<int64_t>(count / (4 * io_threads_), 1, kMostKeysPerTask);
+  const int64_t per_task = std::clamp(count / io_threads_, kFewestKeysPerTask, kMostKeysPerTask);
   readers_.run((count + per_task - 1) / per_task, io_threads_, [&](int64_t task) {
     const int64_t* rows = order.data() + task * per_task;
     const int64_t size = std::min(per_task, count - task * per_task);
@@ -174,8 +192,8 @@ std::optional<std::string> Engine::property(const std::string& name) {
   return db_->GetProperty(name, &value) ? std::optional(value) : std::nullopt;
 }
 
-SstWriter::SstWriter(const Engine& engine, const std::string& path)
-    : writer_(rocksdb::EnvOptions(engine.options()), engine.options()) {
+SstWriter::SstWriter(const Engine& engine, const std::string& path, bool dense)
+    : options_(sst_options(engine, dense)), writer_(file_options(options_), options_) {
   check(writer_.Open(path));
 }
 

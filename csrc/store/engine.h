@@ -57,11 +57,12 @@ class Engine {
 // Writes one file for Engine::ingest. Keys must ascend. For one thread at a time.
 class SstWriter {
  public:
-  SstWriter(const Engine& engine, const std::string& path);
+  SstWriter(const Engine& engine, const std::string& path, bool dense);
   void add(ConstBytes keys, ConstBytes values);
   void finish();
 
  private:
+  rocksdb::Options options_;
   rocksdb::SstFileWriter writer_;
 };
 

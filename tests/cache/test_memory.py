@@ -39,14 +39,14 @@ def test_a_trillion_row_table_starts_at_once_and_memory_stays_flat(path):
 def test_kept_losses_keep_no_rows_or_plans():
     code = """
         import torch, ssdtable
-        from tests.support.processes import memory_mib
+        from tests.support.processes import allocated_mib
         bag = ssdtable.EmbeddingBag(1000, 4, optimizer=ssdtable.optim.SGD(), fused=True)
         losses = []
         for step in range(300):
             if step == 50:
-                before = memory_mib()
+                before = allocated_mib()
             losses.append(bag(torch.randint(1000, (20_000, 2))).sum())
             losses[-1].backward()
-        print(memory_mib() - before)
+        print(allocated_mib() - before)
     """
-    assert run_python(code) < 30  # their plans would take 150 MiB
+    assert run_python(code) < 3  # their plans would take 150 MiB

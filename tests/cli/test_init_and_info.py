@@ -8,20 +8,8 @@ from contextlib import suppress
 import pytest
 
 from ssdtable import Store, Table
-from ssdtable.cli import main
 from ssdtable.cli.table_spec import parse_table
 from tests.support.stores import same_bits, stored
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        out, err = capsys.readouterr()
-        assert len(err.splitlines()) == (status != 0)
-        return err if status else out
-
-    return call
 
 
 def test_init_writes_the_rows_of_its_seed(cli, path):

@@ -88,10 +88,10 @@ def test_an_interrupted_call_changes_nothing(store, small_files, path, call, err
 @pytest.mark.parametrize("call", CALLS)
 def test_a_failed_file_changes_nothing(small_files, call):
     class Failing(Wrapper):
-        def sst_writer(self, path):
+        def sst_writer(self, path, **options):
             if path.name.endswith("-3.sst"):
                 raise StorageError("no space")
-            return self.engine.sst_writer(path)
+            return self.engine.sst_writer(path, **options)
 
     with engines_wrapped(Failing), Store.create(None, TABLES) as store:
         with pytest.raises(StorageError, match="no space"):

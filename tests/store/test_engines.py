@@ -12,7 +12,7 @@ from ssdtable.store.engines.protocol import MISSING
 from ssdtable.store.engines.tuning import LAST_LEVEL, Tuning
 from tests.support.stores import same_bits
 
-TUNING = Tuning(io_memory=16 << 20, io_threads=4, direct_reads=False)
+TUNING = Tuning(io_memory=16 << 20, io_threads=4, direct_io=True)
 START, END = _core.key(1, -(2**63)), _core.key(2, -(2**63))
 
 

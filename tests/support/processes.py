@@ -1,5 +1,6 @@
 """Running code in a process of its own."""
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -24,6 +25,15 @@ def run(arguments, check=True, **options):
 def run_python(code, *arguments):
     """Returns the last line of its output, as JSON."""
     return json.loads(run(command(code, *arguments)).stdout.splitlines()[-1])
+
+
+def allocated_mib():
+    """What malloc has handed out. Unlike resident memory, it leaves out the heap's holes."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    fields = [("counts", ctypes.c_size_t * 10)]
+    mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": fields})
+    counts = mallinfo().counts
+    return (counts[4] + counts[7]) / 2**20  # mapped, and on the heap
 
 
 def memory_mib(field="VmRSS"):

@@ -1,6 +1,6 @@
 """Progress bars and tables for the terminal. Users' text is never read as markup."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import progress
@@ -26,6 +26,13 @@ def progress_bar() -> Iterator[Progress]:
     with bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], object]]:
+    """Shows what is going on, on a terminal alone."""
+    with Console(stderr=True).status("") as status:
+        yield status.update
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

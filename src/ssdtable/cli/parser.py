@@ -1,40 +1,77 @@
 """The commands and their flags. Each command's `run` is in the module of its name."""
 
-import argparse
+from argparse import ArgumentParser
 from importlib.metadata import version
 
+_OPTIMIZERS = ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "PartialRowwiseAdam")
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
         prog="ssdtable", description="Embedding tables larger than memory, on SSD."
     )
     parser.add_argument("--version", action="version", version=f"ssdtable {version('ssdtable')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_arguments in (
+        ("init", "create tables and write their initial rows", _init),
+        ("info", "describe a store's last commit", _info),
+        ("bench", "measure this disk and device, in a temporary store", _bench),
+    ):
+        add_arguments(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    return parser
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("store", metavar="STORE", help="the store's folder")
-        return added
 
-    init = command("init", "create tables and write their initial rows")
-    init.add_argument(
+def _store(command: ArgumentParser) -> None:
+    command.add_argument("store", metavar="STORE", help="the store's folder")
+
+
+def _json(command: ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _tables(command: ArgumentParser, required: bool, note: str) -> None:
+    command.add_argument(
         "--table",
-        required=True,
+        required=required,
         action="extend",
         nargs="+",
         metavar="NAME:ROWSxDIM[:DTYPE]",
-        help="as in items:1000000x128:float16; ROWS may be 'any', for every int64",
+        help=f"as in items:1000000x128:float16; {note}",
     )
-    init.add_argument(
-        "--chunk-bytes", default="64MiB", metavar="SIZE", help="memory for rows (default: 64MiB)"
-    )
-    init.add_argument("--seed", type=int, metavar="N", help="default: the store's, or 0")
-    init.add_argument("--lazy", action="store_true", help="create the tables and write no rows")
-    init.add_argument("--overwrite", action="store_true", help="replace stored rows")
 
-    info = command("info", "describe a store's last commit")
-    info.add_argument("--json", action="store_true", help="print JSON")
-    info.add_argument(
-        "--count", action="store_true", help="count stored rows, which reads them all"
-    )
-    return parser
+
+def _init(command: ArgumentParser) -> None:
+    add = command.add_argument
+    _store(command)
+    _tables(command, True, "ROWS may be 'any', for every int64")
+    add("--chunk-bytes", default="64MiB", metavar="SIZE", help="memory for rows (default: 64MiB)")
+    add("--seed", type=int, metavar="N", help="default: the store's, or 0")
+    add("--lazy", action="store_true", help="create the tables and write no rows")
+    add("--overwrite", action="store_true", help="replace stored rows")
+
+
+def _info(command: ArgumentParser) -> None:
+    _store(command)
+    _json(command)
+    command.add_argument("--count", action="store_true", help="read all rows, to count them")
+
+
+def _bench(command: ArgumentParser) -> None:
+    add, default = command.add_argument, " (default: %(default)s)"
+    add("folder", nargs="?", default=".", metavar="FOLDER", help="on the disk to measure" + default)
+    _tables(command, False, "by default 8 of 1000000x64")
+    add("--batch-size", type=int, default=2048, metavar="N", help="samples a step" + default)
+    add("--bag-size", type=int, default=8, metavar="N", help="ids a bag" + default)
+    ids = command.add_mutually_exclusive_group().add_argument
+    ids("--skew", type=float, default=1.05, help="Zipf's exponent; 0 is uniform" + default)
+    ids("--ids", metavar="FILE.npy", help="recorded ids: [n], or [n, tables]")
+    add("--cache", metavar="SIZE", help="default: a tenth of the tables")
+    add("--io-memory", default="256MiB", metavar="SIZE", help="for RocksDB" + default)
+    add("--optimizer", default="RowwiseAdagrad", choices=_OPTIMIZERS, help=default)
+    add("--device", default="cpu", help=default)
+    add("--engine", choices=("native", "rocksdict"))
+    add("--steps", type=int, default=20, metavar="N", help="in each of three rounds" + default)
+    add("--warmup-steps", type=int, default=100, metavar="N", help="to fill the cache" + default)
+    _json(command)

@@ -44,7 +44,9 @@ class Commit:
     record: dict[str, Any]
 
     @classmethod
-    def seal(cls, path: Path, number: int, commit_id: str, manifest: Manifest) -> Commit:
+    def seal(
+        cls, path: Path, number: int, commit_id: str, manifest: Manifest, entries: int
+    ) -> Commit:
         """Writes the record for the checkpoint in `path`, and makes the folder durable."""
         listing: dict[str, dict[str, object]] = {}
         for file in sorted((path / ROWS).iterdir()):
@@ -58,6 +60,7 @@ class Commit:
             "id": commit_id,
             "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             **manifest.to_json(),
+            "entries": entries,
             "files": listing,
         }
         data = json.dumps(record, indent=1).encode()

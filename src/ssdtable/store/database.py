@@ -89,9 +89,7 @@ class Database:
     def start(self, commit: Commit | None) -> None:
         """Opens the engine on `commit`, or on nothing."""
         settings = self.settings
-        self.tuning = Tuning(
-            settings.io_memory, settings.io_threads, files.has_direct_io(self.folder.root / HEAD)
-        )
+        self.tuning = self._tuning_for(commit)
         path: Path = commit.path / ROWS if commit and settings.read_only else self.folder.work
         if commit and not settings.read_only:
             commit.clone_rows(path)
@@ -100,6 +98,11 @@ class Database:
         # Two, so that the disk has work while the slowest reads of one batch finish.
         self.prefetchers = Workers("ssdtable-read", 2)
         self._running = True
+
+    def _tuning_for(self, commit: Commit | None) -> Tuning:
+        direct_io = files.has_direct_io(self.folder.root / HEAD)
+        rows = commit.record["entries"] if commit else 0
+        return Tuning(self.settings.io_memory, self.settings.io_threads, direct_io, rows)
 
     def _stop(self) -> None:
         if self._running:
@@ -189,8 +192,14 @@ class Database:
         with self.changing(), files.storage_errors():
             compaction.merge_small_files(self.engine)
             number = self.head.number + 1 if self.head else 1
-            self.head = self.folder.commit(number, self.manifest, self.engine.checkpoint)
+            self.head = self.folder.commit(number, self.manifest, self.engine)
             self.changed, self.steps = False, 0
+            # RocksDB takes this setting only when it opens.
+            if (
+                self.tuning.last_level_filters
+                and not self._tuning_for(self.head).last_level_filters
+            ):
+                self.switch(self.head)
         return self.head
 
     def check_can_switch(self, manifest: Manifest, where: str) -> None:

@@ -19,7 +19,6 @@ import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,11 +31,13 @@ from ssdtable.errors import (
 )
 from ssdtable.store import files
 from ssdtable.store.commit import FORMAT, ROWS, Commit, check_format, damaged
+from ssdtable.store.engines.protocol import Engine
 from ssdtable.store.locks import Lock
 from ssdtable.store.manifest import Manifest
 
 HEAD = "ssdtable.json"
 _NEXT_HEAD = "ssdtable.json.next"
+SNAPSHOTS = "snapshots"
 _LOCK = "writer.lock"
 _COMMIT_NAME = re.compile(r"\d{8,}-[0-9a-f]{16}")
 
@@ -106,6 +107,7 @@ class Folder:
         self._lock()
         self._check_vacant()
         self._set_head(None)
+        files.remove(self.root / SNAPSHOTS)  # of a copy that was interrupted
         self._clean()
 
     def claim(self) -> Commit:
@@ -165,20 +167,33 @@ class Folder:
         self._scratch.mkdir(exist_ok=True)
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def commit(self, number: int, manifest: Manifest, write_rows: Callable[[Path], None]) -> Commit:
-        """Makes a commit of the RocksDB that `write_rows` creates, and makes it current."""
+    def commit(self, number: int, manifest: Manifest, engine: Engine) -> Commit:
+        """Makes a commit of the engine's rows, and makes it current."""
         commit_id = secrets.token_hex(8)
         for table in manifest.tables.values():
             table.revision = table.revision or commit_id
-        path = self._commits / f"{number:08d}-{commit_id}"
-        files.make_folder(self._commits)
+        path = self._new_commit_path(number, commit_id)
         path.mkdir()
-        write_rows(path / ROWS)
-        commit = Commit.seal(path, number, commit_id, manifest)
-        files.sync(self._commits)
-        self._set_head(path.name)
-        self._remove_old_commits()
+        engine.checkpoint(path / ROWS)
+        entries = int(engine.property("rocksdb.estimate-num-keys") or 0)
+        commit = Commit.seal(path, number, commit_id, manifest, entries)
+        self.make_current(commit)
         return commit
+
+    def adopt(self, commit: Commit) -> Commit:
+        """Clones another store's commit. It is not yet current."""
+        path = self._new_commit_path(commit.number, commit.id)
+        commit.clone(path)
+        return Commit.load(path)
+
+    def _new_commit_path(self, number: int, commit_id: str) -> Path:
+        files.make_folder(self._commits)
+        return self._commits / f"{number:08d}-{commit_id}"
+
+    def make_current(self, commit: Commit) -> None:
+        files.sync(self._commits)
+        self._set_head(commit.path.name)
+        self._remove_old_commits()
 
     def _set_head(self, name: str | None) -> None:
         files.write(self.root / _NEXT_HEAD, json.dumps({"format": FORMAT, "commit": name}).encode())

@@ -8,7 +8,7 @@ from ssdtable._arguments import label
 from ssdtable.errors import CorruptionError, InvalidValueError, NotFoundError, StoreLockedError
 from ssdtable.store import files
 from ssdtable.store.commit import Commit
-from ssdtable.store.folder import Folder, pin
+from ssdtable.store.folder import SNAPSHOTS, Folder, pin
 from ssdtable.store.locks import Lock
 
 _LONGEST_FILE_NAME = 255
@@ -17,7 +17,7 @@ _LONGEST_FILE_NAME = 255
 class Snapshots:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._root = folder.root / "snapshots"
+        self._root = folder.root / SNAPSHOTS
 
     def path(self, name: str) -> Path:
         """Percent-encoded, so that no name reaches outside the store."""

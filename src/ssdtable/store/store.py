@@ -19,6 +19,7 @@ from ssdtable.errors import InvalidTypeError, InvalidValueError, SsdtableWarning
 from ssdtable.store import access, compaction, engines
 from ssdtable.store.bulk.init import bulk_init
 from ssdtable.store.bulk.load import bulk_load
+from ssdtable.store.copying import copy_snapshot
 from ssdtable.store.database import Database, Settings
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import storage_errors
@@ -312,6 +313,17 @@ class Store:
     def delete_snapshot(self, name: str) -> None:
         with self._database.using(write=True), storage_errors():
             self._snapshots.delete(name)
+
+    def copy_snapshot(self, name: str, path: PathLike) -> None:
+        """Makes a new store at `path` from a snapshot. On the same disk, the two share files."""
+        destination = checked_path(path)
+        if destination.is_relative_to(self.path):
+            raise InvalidValueError(f"{destination} is inside the store; copy to another folder")
+        with storage_errors():
+            with self._database.using():
+                commit, pin = self._snapshots.pin(name)
+            with pin:  # and not the store's lock, so that training can go on
+                copy_snapshot(commit, name, destination)
 
     def close(self, *, commit: bool = True) -> None:
         """Commits, unless told not to, and lets go of the store even if that fails."""

@@ -129,7 +129,7 @@ class _Writers:
         step = max(1, self._chunk_bytes // entry_bytes(codec.value_bytes))
         keys = np.empty((step, KEY_BYTES), np.uint8)
         values = np.empty((step, codec.value_bytes), np.uint8)
-        writer = self._engine.sst_writer(file.path)
+        writer = self._engine.sst_writer(file.path, dense=True)
         for first in file.ids[::step]:
             if self._stop.is_set():
                 return

@@ -24,8 +24,8 @@ class Engine:
         self.property = db.property
         self.close = db.close
 
-    def sst_writer(self, path: Path) -> SstWriter:
-        return _rocksdb.SstWriter(self._db, os.fsencode(path))
+    def sst_writer(self, path: Path, dense: bool = False) -> SstWriter:
+        return _rocksdb.SstWriter(self._db, os.fsencode(path), dense)
 
     def ingest(self, paths: list[Path]) -> None:
         self._db.ingest([os.fsencode(path) for path in paths])
@@ -41,7 +41,9 @@ def _options(tuning: t.Tuning) -> dict[str, object]:
     return {
         "create_if_missing": True,
         "compression": "kNoCompression",
-        "use_direct_reads": tuning.direct_reads,
+        "use_direct_reads": tuning.direct_io,
+        "use_direct_io_for_flush_and_compaction": tuning.direct_io,
+        "optimize_filters_for_hits": not tuning.last_level_filters,
         "bytes_per_sync": t.BYTES_PER_SYNC,
         "compaction_readahead_size": tuning.readahead_bytes,
         "write_buffer_size": tuning.memtable_bytes,
@@ -67,6 +69,7 @@ def _options(tuning: t.Tuning) -> dict[str, object]:
             "format_version": t.SST_FORMAT,
             "block_size": t.BLOCK_BYTES,
             "filter_policy": f"bloomfilter:{t.BLOOM_BITS_PER_KEY}:false",
+            "index_block_restart_interval": t.INDEX_RESTART_INTERVAL,
             "index_type": "kTwoLevelIndexSearch",
             "partition_filters": True,
             "cache_index_and_filter_blocks": True,

@@ -50,7 +50,8 @@ class Engine(Protocol):
     def delete_range(self, start: bytes, end: bytes) -> None:
         """Deletes from `start` to before `end`."""
 
-    def sst_writer(self, path: Path) -> SstWriter: ...
+    def sst_writer(self, path: Path, dense: bool = False) -> SstWriter:
+        """A `dense` file will have every key of its range, and so needs no filter."""
 
     def ingest(self, paths: list[Path]) -> None:
         """Takes over finished files, all or none. They must not overlap each other."""

@@ -24,7 +24,8 @@ class Engine:
 
     def __init__(self, path: Path, tuning: t.Tuning, read_only: bool) -> None:
         self._lock = threading.RLock()
-        self._options = _options(tuning)
+        self._tuning = tuning
+        options = _options(tuning)
         self._write_options = rocksdict.WriteOptions()
         self._write_options.disable_wal = True  # type: ignore[assignment, method-assign]
         access = rocksdict.AccessType
@@ -40,8 +41,8 @@ class Engine:
             # Unless the column family is named, rocksdict takes its options from the folder.
             self._db = rocksdict.Rdict(
                 str(self._opened),
-                self._options,
-                {"default": self._options},
+                options,
+                {"default": options},
                 access.read_only(False) if read_only else access.read_write(),
             )
             self._db.set_write_options(self._write_options)
@@ -98,8 +99,8 @@ class Engine:
         with self._use() as db:
             db.delete_range(start, end)
 
-    def sst_writer(self, path: Path) -> SstWriter:
-        return _SstWriter(self._options, path)
+    def sst_writer(self, path: Path, dense: bool = False) -> SstWriter:
+        return _SstWriter(_options(self._tuning, filters=not dense), path)
 
     def ingest(self, paths: list[Path]) -> None:
         options = rocksdict.IngestExternalFileOptions()
@@ -187,11 +188,13 @@ def _fill(values: Bytes, lengths: Lengths, found: Iterator[tuple[int, bytes | No
             flat[row * width : row * width + min(width, len(value))] = value[:width]
 
 
-def _options(tuning: t.Tuning) -> rocksdict.Options:
+def _options(tuning: t.Tuning, filters: bool = True) -> rocksdict.Options:
     table = rocksdict.BlockBasedOptions()
     table.set_format_version(t.SST_FORMAT)
     table.set_block_size(t.BLOCK_BYTES)
-    table.set_bloom_filter(t.BLOOM_BITS_PER_KEY, False)
+    if filters:
+        table.set_bloom_filter(t.BLOOM_BITS_PER_KEY, False)
+    table.set_index_block_restart_interval(t.INDEX_RESTART_INTERVAL)
     table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
     table.set_partition_filters(True)
     table.set_cache_index_and_filter_blocks(True)
@@ -202,7 +205,9 @@ def _options(tuning: t.Tuning) -> rocksdict.Options:
     options.create_if_missing(True)
     options.set_block_based_table_factory(table)
     options.set_compression_type(rocksdict.DBCompressionType.none())
-    options.set_use_direct_reads(tuning.direct_reads)
+    options.set_use_direct_reads(tuning.direct_io)
+    options.set_use_direct_io_for_flush_and_compaction(tuning.direct_io)
+    options.set_optimize_filters_for_hits(not tuning.last_level_filters)
     options.set_bytes_per_sync(t.BYTES_PER_SYNC)
     options.set_compaction_readahead_size(tuning.readahead_bytes)
     options.set_write_buffer_size(tuning.memtable_bytes)

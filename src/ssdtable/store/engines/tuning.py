@@ -13,6 +13,7 @@ LEVEL0_FILES = 4
 BACKGROUND_JOBS = 3
 BLOCK_BYTES = 4 * KIB
 BLOOM_BITS_PER_KEY = 10
+INDEX_RESTART_INTERVAL = 8  # halves the index, which must fit the block cache
 BYTES_PER_SYNC = 1 * MIB
 FILE_BYTES = 64 * MIB
 MANIFEST_BYTES = 4 * MIB  # each commit copies RocksDB's MANIFEST
@@ -23,7 +24,13 @@ SST_FORMAT = 5  # the newest that RocksDB 7.8 reads
 class Tuning:
     io_memory: int
     io_threads: int
-    direct_reads: bool
+    direct_io: bool
+    stored_rows: int = 0  # roughly
+
+    @property
+    def last_level_filters(self) -> bool:
+        """A filter that is not in memory costs the very read that it is meant to save."""
+        return self.stored_rows * BLOOM_BITS_PER_KEY // 8 < self.block_cache_bytes // 2
 
     @property
     def memtable_bytes(self) -> int:

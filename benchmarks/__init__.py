@@ -1,0 +1,1 @@
+"""ssdtable beside its peers. `make bench` runs these, and rewrites docs/performance.md."""

@@ -1,0 +1,32 @@
+"""The disk's limits. Each is the better of fio's two usual ways to reach it."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from benchmarks.scale import Scale
+
+
+def _run(file: Path, *options: str) -> Any:
+    # fio splits a file name at colons, so it runs in the file's folder.
+    command = ["fio", "--name=job", f"--filename={file.name}", "--output-format=json"]
+    done = subprocess.run(
+        [*command, "--group_reporting", *options], cwd=file.parent, capture_output=True, check=True
+    )
+    return json.loads(done.stdout)["jobs"][0]
+
+
+def random_reads_per_second(file: Path, scale: Scale) -> float:
+    """Direct reads of 4 KiB from a file that exists."""
+    common = "--readonly", "--rw=randread", "--bs=4k", "--direct=1", "--time_based"
+    runtime = f"--runtime={max(20, scale.rows(2000))}ms"
+    ways = (["--numjobs=32", "--thread"], ["--ioengine=libaio", "--iodepth=64", "--numjobs=2"])
+    return max(_run(file, *common, runtime, *way)["read"]["iops"] for way in ways)
+
+
+def written_bytes_per_second(folder: Path, size: int) -> float:
+    """Sequential writes of 1 MiB to a new file, synced at the end."""
+    common = "--rw=write", "--bs=1M", f"--size={max(size, 2**20)}", "--end_fsync=1", "--unlink=1"
+    ways = ([], ["--direct=1", "--ioengine=libaio", "--iodepth=8"])
+    return max(_run(folder / "fio", *common, *way)["write"]["bw_bytes"] for way in ways)

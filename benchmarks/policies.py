@@ -1,0 +1,69 @@
+"""Misses of three replacement policies, on batches of distinct ids. Each counts every fetch."""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ssdtable import _core
+
+Trace = Sequence[np.ndarray]
+
+
+def ours(trace: Trace, slots: int, depth: int) -> list[int]:
+    """The real directory, with no rows."""
+    directory, misses = _core.Directory(slots), [0] * len(trace)
+    layout = _core.BatchLayout(
+        [_core.TableFeatures("", None, [_core.Feature(0, 0, False)])], 1, 1, True
+    )
+
+    def stage(index: int, purpose: _core.Purpose) -> None:
+        rows = layout.plan(trace[index], np.zeros(1, np.int64), False, None, 1).rows
+        if transfer := directory.find(rows, purpose, 1):
+            directory.place(rows, purpose, len(rows), transfer)
+            directory.complete(transfer)
+            misses[index] += len(transfer.missing)
+
+    for index in range(-depth, len(trace)):
+        if depth and index + depth < len(trace):
+            stage(index + depth, _core.Purpose.announce)
+        if index >= 0:
+            stage(index, _core.Purpose.lookup)
+    return misses
+
+
+def lru(trace: Trace, slots: int) -> list[int]:
+    """Prefetching would move its fetches earlier, and not change their number."""
+    cached: OrderedDict[int, None] = OrderedDict()
+    misses = []
+    for batch in trace:
+        misses.append(sum(row not in cached for row in batch.tolist()))
+        for row in batch.tolist():
+            cached[row] = None
+            cached.move_to_end(row)
+        while len(cached) > slots:
+            cached.popitem(last=False)
+    return misses
+
+
+def belady(trace: Trace, slots: int) -> list[int]:
+    """Evicts the row that is next wanted latest, of those outside the batch."""
+    upcoming: dict[int, int] = {}
+    next_uses = []
+    for index in reversed(range(len(trace))):
+        rows = trace[index].tolist()
+        next_uses.append([upcoming.get(row, len(trace)) for row in rows])
+        upcoming.update(dict.fromkeys(rows, index))
+    cached: set[int] = set()
+    latest_first: list[tuple[int, int]] = []  # stale entries are in the past, so never on top
+    misses = []
+    for batch, uses in zip(trace, reversed(next_uses), strict=True):
+        rows = batch.tolist()
+        misses.append(len(set(rows) - cached))
+        cached.update(rows)
+        while len(cached) > slots:
+            cached.remove(heapq.heappop(latest_first)[1])
+        for row, use in zip(rows, uses, strict=True):
+            heapq.heappush(latest_first, (-use, row))
+    return misses

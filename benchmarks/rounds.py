@@ -1,0 +1,33 @@
+"""Contestants take turns, so that a noisy minute falls on all of them."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+class Samples(list[float]):
+    """One contestant's figure in each round."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self)
+
+    def show(self, unit: float = 1, digits: int = 0) -> str:
+        """The median, then the range."""
+        figures = self.median, min(self), max(self)
+        return "{} ({} to {})".format(*(f"{figure / unit:,.{digits}f}" for figure in figures))
+
+
+def interleave(
+    benchmark: Any, rounds: int, contestants: Mapping[str, Callable[[], float]]
+) -> dict[str, Samples]:
+    """Each contestant measures itself, leaving out its own setup, and returns its figure."""
+    samples = {name: Samples() for name in contestants}
+
+    def one_round() -> None:
+        for name, measure in contestants.items():
+            samples[name].append(measure())
+
+    benchmark.pedantic(one_round, rounds=rounds)
+    benchmark.extra_info.update(samples)
+    return samples

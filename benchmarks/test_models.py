@@ -1,0 +1,99 @@
+"""Tables inside a model: a whole DLRM step, and one small lookup."""
+
+import timeit
+from functools import partial
+
+import torch
+from torch import nn
+
+import ssdtable
+from benchmarks import peers
+from benchmarks.baseline import Baseline
+from benchmarks.page import at_least, at_most
+from benchmarks.rounds import interleave
+from benchmarks.warming import load_popular_rows
+from ssdtable.bench.measure import seconds, settle
+
+
+def mlp(*widths):
+    layers = [m for a, b in zip(widths, widths[1:]) for m in (nn.Linear(a, b), nn.ReLU())]  # noqa: B905, RUF007
+    return nn.Sequential(*layers[:-1])
+
+
+class Dlrm(nn.Module):
+    def __init__(self, embeddings, batch_size):
+        super().__init__()
+        torch.manual_seed(0)
+        pairs = torch.triu_indices(27, 27, 1)
+        self.pairs = pairs[0] * 27 + pairs[1]
+        self.bottom = mlp(13, 512, 256, 128)
+        self.top = mlp(128 + len(self.pairs), 1024, 1024, 512, 256, 1)
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+        self.embeddings = embeddings
+        self.dense, self.labels = torch.rand(batch_size, 13), torch.rand(batch_size, 1).round()
+
+    def step(self, batch):
+        bottom = self.bottom(self.dense).relu()
+        vectors = torch.cat([bottom, self.embeddings(*batch)], 1).view(len(bottom), 27, 128)
+        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
+        logits = self.top(torch.cat([bottom, products], 1))
+        nn.functional.binary_cross_entropy_with_logits(logits, self.labels).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return logits.detach()
+
+
+def test_a_whole_dlrm_step(benchmark, folder, scale, page):
+    workload = scale.workload(26, 200_000, 128, 1, 1.24)
+    baseline = Baseline(workload, folder / "baseline")
+    module = baseline.module(folder, 0.05)
+    ours, theirs = (Dlrm(m, workload.batch_size) for m in (module, peers.fbgemm(baseline)))
+    peers.check_same_numbers(*baseline.take(1), [ours.step, theirs.step])
+    load_popular_rows(module, workload)
+    steps = scale.steps(20)
+
+    def train(model, batches):
+        for batch in module.lookahead(batches) if model is ours else batches:
+            model.step(batch)
+        settle(module.store)
+
+    def rate(model):
+        return steps * workload.batch_size / seconds(partial(train, model, baseline.take(steps)))
+
+    rate(ours)
+    module.reset_stats()
+    contestants = {"ssdtable": partial(rate, ours), "fbgemm": partial(rate, theirs)}
+    rates = interleave(benchmark, scale.rounds, contestants)
+    page.table(
+        "dlrm",
+        ("Tables", "Samples/s", "Share of FBGEMM's"),
+        (
+            f"ssdtable, hit rate {module.stats().hit_rate:.1%}",
+            rates["ssdtable"].show(),
+            at_least(rates["ssdtable"].median / rates["fbgemm"].median, 0.85),
+        ),
+        ("FBGEMM in RAM", rates["fbgemm"].show(), ""),
+    )
+    module.close(commit=False)
+
+
+@torch.no_grad()
+def test_one_small_bag(benchmark, scale, page):
+    theirs = nn.EmbeddingBag(1000, 64, mode="sum")
+    inputs, calls = (torch.arange(8) * 97, torch.tensor([0])), scale.steps(5000)
+    with ssdtable.EmbeddingBag.from_pretrained(theirs.weight, mode="sum") as ours:
+        torch.testing.assert_close(ours(*inputs), theirs(*inputs))
+        contestants = {
+            name: lambda module=module: (
+                timeit.timeit(partial(module, *inputs), number=calls) / calls
+            )
+            for name, module in (("ssdtable", ours), ("torch", theirs))
+        }
+        times = interleave(benchmark, 3 * scale.rounds, contestants)
+    ratio = times["ssdtable"].median / times["torch"].median
+    page.table(
+        "small",
+        ("Module", "µs a call", "Time ÷ torch's"),
+        ("`ssdtable.EmbeddingBag`", times["ssdtable"].show(1e-6, 1), at_most(ratio, 3)),
+        ("`torch.nn.EmbeddingBag`", times["torch"].show(1e-6, 1), ""),
+    )

@@ -1,0 +1,133 @@
+"""Bulk init and random reads, beside the disk's limits."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+
+import numpy as np
+import pytest
+
+from benchmarks import fio
+from benchmarks.isolated import in_new_process, peak_memory_mib
+from benchmarks.page import at_least
+from benchmarks.rounds import interleave
+from ssdtable import Store, Table
+from ssdtable.bench.measure import random_reads_per_second, seconds, settle
+from ssdtable.store import compaction, files
+from ssdtable.store.codec import Codec
+
+
+def write_batches(store, compacting=False, batch_rows=None):
+    """The same rows through RocksDB's memtable, in key order, with a thread for each core."""
+    database = store._database
+    stored = database.manifest["t"]
+    codec, rows = Codec([stored]), stored.table.rows
+    batch_rows = batch_rows or 2**20 // codec.value_bytes
+
+    def write(first):
+        size = min(batch_rows, rows - first)
+        keys, values = np.empty((size, 12), "u1"), np.empty((size, codec.value_bytes), "u1")
+        codec.initial(first, keys, values)
+        database.engine.put(keys, values)
+
+    with (
+        nullcontext() if compacting else compaction.paused(database.engine),
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        list(pool.map(write, range(0, rows, batch_rows)))
+        database.touch(stored)
+        store.commit()
+        if compacting:
+            settle(store)
+
+
+def ingest(store):
+    store.bulk_init()
+    store.commit()
+
+
+@pytest.mark.parametrize(("dim", "rows", "target"), [(128, 3_000_000, 1.8), (16, 6_000_000, 4)])
+def test_bulk_init(benchmark, dim, rows, target, folder, scale, page):
+    table = Table("t", scale.rows(rows), dim)
+    size, sample = table.rows * table.row_bytes, np.arange(0, table.rows, 997)
+
+    def rate(method):
+        store = Store.create(folder / "store", [table])
+        computed = store.read("t", sample)
+        elapsed = seconds(partial(method, store))
+        assert next(store.scan("t", chunk_bytes="1MiB"))[0][0] == 0
+        assert np.array_equal(store.read("t", sample), computed)
+        store.close(commit=False)
+        files.remove(store.path)
+        os.sync()
+        return size / elapsed
+
+    contestants = {
+        "ingest": partial(rate, ingest),
+        "off": partial(rate, write_batches),
+        "on": partial(rate, partial(write_batches, compacting=True)),
+    }
+    if dim == 128:
+        contestants["fio"] = partial(fio.written_bytes_per_second, folder, size)
+    rates = interleave(benchmark, scale.rounds, contestants)
+    ratio = {name: rates["ingest"].median / samples.median for name, samples in rates.items()}
+    lines = [
+        ("`bulk_init`: SST ingest", rates["ingest"].show(1e6), ""),
+        ("Write batches, compaction off", rates["off"].show(1e6), at_least(ratio["off"], target)),
+        ("Write batches, compaction on", rates["on"].show(1e6), f"{ratio['on']:.2f}"),
+    ]
+    if "fio" in rates:
+        lines.append(("fio, sequential", rates["fio"].show(1e6), at_least(ratio["fio"], 0.8)))
+    page.table(f"init-{dim}", (f"Dim {dim}", "MB/s of rows", "`bulk_init` ÷ this"), *lines)
+
+
+def init_memory_mib(path, table, chunk_rows):
+    store = Store.create(path, [table])
+    idle = peak_memory_mib()
+    if chunk_rows:
+        write_batches(store, batch_rows=chunk_rows)
+    else:
+        ingest(store)
+    store.close(commit=False)
+    files.remove(path)
+    return peak_memory_mib() - idle
+
+
+def test_memory_against_row_width(benchmark, folder, scale, page):
+    dims, chunk_rows = (4, 64, 512, 4096), scale.rows(16384)
+
+    def measure(dim, rows):
+        table = Table("t", scale.rows(min(2**27 // dim, 2**21)), dim)
+        return in_new_process(init_memory_mib, folder / "store", table, rows)
+
+    ways = {"by bytes": None, "by rows": chunk_rows}
+    contestants = {f"{way}/{d}": partial(measure, d, n) for way, n in ways.items() for d in dims}
+    found = interleave(benchmark, 1, contestants)
+    lines = {way: [found[f"{way}/{dim}"].median for dim in dims] for way in ways}
+    page.table(
+        "init-memory",
+        ("Peak MiB above an idle store", *(f"Dim {dim}" for dim in dims)),
+        ("`bulk_init`, `chunk_bytes` of 64 MiB", *(f"{mib:,.0f}" for mib in lines["by bytes"])),
+        (f"Write batches of {chunk_rows:,} rows", *(f"{mib:,.0f}" for mib in lines["by rows"])),
+    )
+    page.plot("init-memory", ("dim", "peak memory, MiB"), dims, lines)
+
+
+def test_random_reads(benchmark, zipf, folder, scale, page):
+    seeds = count()
+    with Store.open(zipf.copy(folder), read_only=True) as store:
+        assert np.array_equal(store.read("t0", [0]).ravel(), np.fromfile(zipf.rows_file, "f4", 64))
+        contestants = {
+            "ssdtable": lambda: random_reads_per_second(store, scale.rows(200_000), next(seeds)),
+            "fio": partial(fio.random_reads_per_second, zipf.rows_file, scale),
+        }
+        rates = interleave(benchmark, scale.rounds, contestants)
+    ratio = rates["ssdtable"].median / rates["fio"].median
+    page.table(
+        "reads",
+        ("Reader", "Reads a second", "Share of fio's"),
+        ("`Store.read`", rates["ssdtable"].show(), at_least(ratio, 0.8)),
+        ("fio, 4 KiB", rates["fio"].show(), ""),
+    )

@@ -1,0 +1,1 @@
+"""Workloads and measurements, for `ssdtable bench` and the project's benchmarks."""
