@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(ssdtable LANGUAGES CXX)
 
 option(SSDTABLE_WERROR "Treat compiler warnings as errors" OFF)
+set(SSDTABLE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,6 +21,13 @@ target_link_libraries(settings INTERFACE Threads::Threads)
 target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-math-errno -fno-trapping-math
   -Wall -Wextra -Wshadow $<$<BOOL:${SSDTABLE_WERROR}>:-Werror>)
+
+if(SSDTABLE_SANITIZE)
+  # RocksDB's classes may have no type information for the vptr check.
+  set(sanitize -fsanitize=${SSDTABLE_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all)
+  target_compile_options(settings INTERFACE ${sanitize} -O1 -g1 -fno-omit-frame-pointer)
+  target_link_options(settings INTERFACE ${sanitize})
+endif()
 
 # _core: everything that needs no RocksDB.
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE

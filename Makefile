@@ -7,7 +7,7 @@ CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable .
 
-.PHONY: demo test bench lint format build system clean
+.PHONY: demo test stress sanitize bench lint format build system clean
 .NOTPARALLEL:
 
 demo: build
@@ -16,13 +16,20 @@ demo: build
 test: build .venv/dev
 	@scripts/system-packages fio
 	$(BIN)/pytest
-	$(BIN)/pytest benchmarks --toy --benchmark-quiet
+	$(BIN)/pytest stress sanitize benchmarks --toy --benchmark-quiet
+
+stress: build .venv/dev
+	$(BIN)/pytest tests/durability --stress --timeout=0 --capture=no
+
+sanitize: build .venv/dev
+	scripts/sanitize address,undefined asan
+	scripts/sanitize thread tsan
 
 # FOLDER is on the disk to measure. Run it with nothing else running.
 FOLDER ?= .
 bench: build .venv/dev
 	@scripts/system-packages fio
-	$(BIN)/pytest benchmarks --folder="$(FOLDER)" --timeout=0 --capture=no --benchmark-quiet
+	$(BIN)/pytest stress sanitize benchmarks --folder="$(FOLDER)" --timeout=0 --capture=no --benchmark-quiet
 
 lint: build .venv/dev
 	$(BIN)/ruff check

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ssdtable import _core
+from ssdtable.nn.lookahead import PREFETCH_DEPTH
 
 Trace = Sequence[np.ndarray]
 
@@ -19,6 +20,8 @@ def ours(trace: Trace, slots: int, depth: int) -> list[int]:
     )
 
     def stage(index: int, purpose: _core.Purpose) -> None:
+        if not 0 <= index < len(trace):
+            return
         rows = layout.plan(trace[index], np.zeros(1, np.int64), False, None, 1).rows
         if transfer := directory.find(rows, purpose, 1):
             directory.place(rows, purpose, len(rows), transfer)
@@ -26,10 +29,10 @@ def ours(trace: Trace, slots: int, depth: int) -> list[int]:
             misses[index] += len(transfer.missing)
 
     for index in range(-depth, len(trace)):
-        if depth and index + depth < len(trace):
+        if depth:
             stage(index + depth, _core.Purpose.announce)
-        if index >= 0:
-            stage(index, _core.Purpose.lookup)
+            stage(index + min(depth, PREFETCH_DEPTH), _core.Purpose.prefetch)
+        stage(index, _core.Purpose.lookup)
     return misses
 
 

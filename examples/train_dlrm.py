@@ -12,6 +12,7 @@ import resource
 import sys
 import tempfile
 import time
+import zlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -197,10 +198,13 @@ def main() -> None:
         print(f"Reading up to {arguments.samples:,} samples")
         try:
             log = read_log(file, arguments.samples)
-        except (OSError, ValueError, EOFError) as error:
+        except (OSError, ValueError, EOFError, zlib.error) as error:
             sys.exit(f"Cannot read {file}: {error}")
         train(log, Path(folder, "store"), arguments.small_rows)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ssdtable.Error, OSError) as error:
+        sys.exit(str(error))

@@ -7,7 +7,6 @@ ratings.dat, u.data and ratings.csv. The earliest 90% are for training, and the 
 """
 
 import argparse
-import math
 import re
 import resource
 import sys
@@ -22,6 +21,7 @@ import ssdtable
 from ssdtable.optim import Adagrad
 
 FACTORS, BATCH_SIZE = 16, 128
+HEADER = re.compile(r"user[^,]*,[^,]*,rating,time[^,]*", re.IGNORECASE)
 RATING = np.dtype([("user", "i8"), ("item", "i8"), ("rating", "f4"), ("time", "i8")])
 
 
@@ -29,19 +29,23 @@ def read_ratings(path: Path) -> np.ndarray:
     """In time order."""
     ratings = []
     with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            fields = re.findall(r'[^\s:,;"]+', line)
-            if not fields or (not ratings and fields[0].lower().startswith("user")):
+        separator = ""
+        for number, line in enumerate(map(str.strip, file), 1):
+            if not line.strip(",;"):
+                continue
+            separator = separator or next((s for s in ("::", "\t", ";", ",") if s in line), " ")
+            fields = [field.strip('" ') for field in line.rstrip(separator).split(separator)]
+            if not ratings and HEADER.fullmatch(",".join(fields)):
                 continue
             try:
                 user, item, rating, when = fields
                 ratings.append((int(user), int(item), float(rating), int(when)))
-                if not math.isfinite(float(rating)):
+                if not abs(float(rating)) <= 1000:
                     raise ValueError
             except ValueError:
                 raise ValueError(
-                    f"line {number} is {line.strip()[:60]!r}, not four numbers: "
-                    "a user, an item, a rating (such as 3.5) and a time in seconds"
+                    f"line {number} is {line[:60]!r}, not a user, an item, a rating (such as 3.5, "
+                    "up to 1000) and a time in seconds, in that order"
                 ) from None
     if len(ratings) < 10:
         raise ValueError(f"it has {len(ratings)} ratings; at least 10 are needed")
@@ -107,4 +111,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ssdtable.Error as error:
+        sys.exit(str(error))

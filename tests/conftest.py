@@ -14,6 +14,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="run the durability tests at length")
+
+
+@pytest.fixture
+def stress(request):
+    return request.config.getoption("--stress")
+
+
 @pytest.fixture(params=engines.NAMES)
 def engine(request):
     return request.param

@@ -10,7 +10,8 @@ void bind_cache(nb::module_& m) {
   nb::enum_<Purpose>(m, "Purpose")
       .value("lookup", Purpose::kLookup)
       .value("revisit", Purpose::kRevisit)
-      .value("announce", Purpose::kAnnounce);
+      .value("announce", Purpose::kAnnounce)
+      .value("prefetch", Purpose::kPrefetch);
 
   nb::class_<RowSet>(m, "RowSet")
       .def("__len__", &RowSet::size)

@@ -74,6 +74,12 @@ void bind_engine(nb::module_& m) {
       .def("property", &Engine::property, WithoutGil())
       .def("close", &Engine::close, WithoutGil());
 
+  m.def("verify_sst", [](const nb::bytes& path, const std::string& options) {
+    const std::string file = text(path);
+    nb::gil_scoped_release released;
+    verify_sst(file, options);
+  });
+
   nb::class_<SstWriter>(m, "SstWriter")
       .def("__init__", [](SstWriter* self, const Engine& engine, const nb::bytes& path,
                           bool dense) { new (self) SstWriter(engine, text(path), dense); })

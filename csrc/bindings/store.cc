@@ -24,7 +24,9 @@ void bind_store(nb::module_& m) {
       .def_ro("key", &Stream::key)
       .def_ro("row_offset", &Stream::row_offset)
       .def_ro("column_offset", &Stream::column_offset);
-  nb::class_<Initializer>(m, "Initializer").def(nb::init<Distribution, float, float, Stream>());
+  nb::class_<Initializer>(m, "Initializer")
+      .def(nb::init<Distribution, float, float, Stream, std::optional<int64_t>>(), "distribution"_a,
+           "first"_a, "second"_a, "stream"_a, "zero_id"_a.none());
   nb::class_<FieldCopy>(m, "FieldCopy").def(nb::init<int64_t, int64_t, int64_t>());
   nb::class_<Layout>(m, "Layout").def(nb::init<int64_t, std::vector<FieldCopy>>());
   nb::class_<TableCodec>(m, "TableCodec")

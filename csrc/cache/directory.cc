@@ -21,6 +21,8 @@ constexpr int64_t kBlock = 64;
 uint64_t hash_of(uint16_t table, int64_t id) { return draw(id, table); }
 uint32_t index_hash(uint64_t hash) { return uint32_t(hash >> 16); }
 
+bool is_demand(Purpose p) { return p == Purpose::kLookup || p == Purpose::kRevisit; }
+
 void append(SlotList& list, uint16_t table, int64_t id, int32_t slot) {
   list.tables.push_back(table);
   list.ids.push_back(id);
@@ -70,8 +72,25 @@ std::optional<Transfer> Directory::find(RowSet& rows, Purpose purpose, int threa
     missing += tally.missing;
     for (uint32_t load : tally.joins) add_once(transfer.joins, load);
   });
+  if (purpose == Purpose::kAnnounce) {
+    if (missing > 0) await_missing(rows);
+    return std::nullopt;
+  }
   if (missing == 0 && transfer.joins.empty()) return std::nullopt;
   return transfer;
+}
+
+void Directory::await_missing(const RowSet& rows) {
+  rows.by_table(0, rows.size(), [&](uint16_t table, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t ahead = std::min(i + kBlock, end - 1);
+      if (rows.slots[ahead] == kNoSlot) history_.prefetch(hash_of(table, rows.ids[ahead]));
+      if (rows.slots[i] != kNoSlot) continue;
+      const uint64_t hash = hash_of(table, rows.ids[i]);
+      const auto [count, awaited] = history_.recall(hash);
+      history_.remember(hash, {count, awaited + 1});
+    }
+  });
 }
 
 void Directory::tick(Purpose purpose, int64_t rows) {
@@ -80,6 +99,7 @@ void Directory::tick(Purpose purpose, int64_t rows) {
     live_announcements_ = std::min(live_announcements_ + 1, kMostAnnounced);
     return;
   }
+  if (purpose == Purpose::kPrefetch) return;
   if (++clock_ == 0) {
     for (int32_t i = 0; i < touched_; ++i) slots_[i].demanded = 0;
     clock_ = 1;
@@ -89,7 +109,7 @@ void Directory::tick(Purpose purpose, int64_t rows) {
   if (lookups_since_ageing_ < kLookupsPerSlotBetweenAgeing * capacity()) return;
   lookups_since_ageing_ = 0;
   for (int32_t i = 0; i < touched_; ++i) slots_[i].count /= 2;
-  history_.halve();
+  history_.age();
 }
 
 int32_t Directory::slot_of(uint16_t table, int64_t id) const {
@@ -101,7 +121,7 @@ int32_t Directory::slot_of(uint16_t table, int64_t id) const {
 void Directory::find_block(RowSet& rows, uint16_t table, int64_t begin, int64_t end,
                            Purpose purpose, Tally& tally) {
   int32_t* const found = rows.slots.data();
-  if (purpose != Purpose::kRevisit) {
+  if (purpose == Purpose::kLookup || purpose == Purpose::kAnnounce) {
     uint32_t hashes[kBlock];
     for (int64_t i = begin; i < end; ++i) {
       hashes[i - begin] = index_hash(hash_of(table, rows.ids[i]));
@@ -127,7 +147,7 @@ void Directory::find_block(RowSet& rows, uint16_t table, int64_t begin, int64_t 
     }
     Slot& slot = slots_[found[i]];
     touch(slot, purpose, rows.lookups[i], tally.seen);
-    if (slot.load != 0 && purpose != Purpose::kAnnounce) add_once(tally.joins, slot.load);
+    if (slot.load != 0 && is_demand(purpose)) add_once(tally.joins, slot.load);
   }
 }
 
@@ -135,6 +155,10 @@ void Directory::touch(Slot& slot, Purpose purpose, int32_t lookups, Counters& se
   if (purpose == Purpose::kAnnounce) {
     slot.awaited = awaited(slot) ? slot.awaited + (slot.awaited < UINT8_MAX) : 1;
     slot.announced = announcement_;
+    return;
+  }
+  if (purpose == Purpose::kPrefetch) {
+    if (!awaited(slot)) touch(slot, Purpose::kAnnounce, lookups, seen);
     return;
   }
   slot.demanded = clock_;
@@ -166,7 +190,7 @@ void Directory::place(RowSet& rows, Purpose purpose, int64_t most, Transfer& tra
       int32_t at = take_free();
       if (at == kNoSlot) {
         at = choose_victim(spare_awaited);
-        if (at == kNoSlot && purpose == Purpose::kAnnounce) {
+        if (at == kNoSlot && purpose == Purpose::kPrefetch) {
           most = 0;
           return;
         }
@@ -174,14 +198,18 @@ void Directory::place(RowSet& rows, Purpose purpose, int64_t most, Transfer& tra
         SSDTABLE_CHECK(at != kNoSlot);
         const Slot& victim = slots_[at];
         if (victim.dirty) append(transfer.evicted, victim.table, victim.id, at);
-        history_.remember(hash_of(victim.table, victim.id), victim.count);
+        history_.remember(hash_of(victim.table, victim.id),
+                          {victim.count, awaited(victim) ? victim.awaited : 0});
         vacate(at);
       }
       Slot& slot = slots_[at];
       slot.id = rows.ids[i];
       slot.table = table;
       slot.load = transfer.load;
-      slot.count = uint8_t(history_.recall(hash));
+      const History::Memory memory = history_.recall(hash);
+      slot.count = uint8_t(memory.count);
+      slot.awaited = uint8_t(memory.awaited);
+      slot.announced = announcement_;
       slot.occupied = slot.unused = true;
       index_.insert(index_hash(hash), at);
       touch(slot, purpose, rows.lookups[i], counters);

@@ -8,7 +8,7 @@
 // - Only a ready slot is dirty, and a dirty slot is given away only in a list of evicted rows.
 // - After a demand, all of its rows have slots until the next call that changes the directory.
 //   Nothing is pinned for longer, so there is nothing to release.
-// - An announcement protects its rows from other announcements, and from demands for as long as
+// - An announcement protects its rows from prefetches, and from demands for as long as
 //   any other slot will do. It lapses when the row is looked up, or kMostAnnounced batches later.
 //
 // For one thread at a time; a call uses up to `threads` threads itself.
@@ -49,7 +49,8 @@ struct Counters {
 enum class Purpose {
   kLookup,    // a demand that counts towards frequency and the hit rate
   kRevisit,   // a demand for rows that were just looked up, as in the backward pass
-  kAnnounce,  // rows that will be wanted soon; those that find no room are left out
+  kAnnounce,  // rows that will be wanted soon: those that are here, or come, are to be kept
+  kPrefetch,  // announced rows that are to be read now; those that find no room are left out
 };
 
 class Directory {
@@ -62,7 +63,7 @@ class Directory {
   explicit Directory(int64_t slots);
 
   // Sets rows.slots, whose old values serve as hints, and moves nothing. Unless all rows are
-  // ready, returns the start of a Transfer. The rows must fit the capacity.
+  // ready or only announced, returns the start of a Transfer. The rows must fit the capacity.
   std::optional<Transfer> find(RowSet& rows, Purpose purpose, int threads);
   // Follows find(): gives slots to the rows that had none, up to `most` of them.
   void place(RowSet& rows, Purpose purpose, int64_t most, Transfer& transfer);
@@ -110,6 +111,7 @@ class Directory {
   void find_block(RowSet& rows, uint16_t table, int64_t begin, int64_t end, Purpose purpose,
                   Tally& tally);
   void touch(Slot& slot, Purpose purpose, int32_t lookups, Counters& seen);
+  void await_missing(const RowSet& rows);
   bool awaited(const Slot& slot) const;
   int32_t take_free();
   int32_t choose_victim(bool spare_awaited);

@@ -1,6 +1,7 @@
 #include "store/engine.h"
 
 #include <rocksdb/convenience.h>
+#include <rocksdb/sst_file_reader.h>
 #include <rocksdb/table.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
@@ -32,6 +33,13 @@ int32_t copy(const rocksdb::Slice& from, Bytes to, int64_t row) {
   return int32_t(from.size());
 }
 
+rocksdb::Options parse(const std::string& text) {
+  rocksdb::Options options;
+  check(rocksdb::GetOptionsFromString(rocksdb::Options(), text, &options));
+  options.env = batched_reads_env();
+  return options;
+}
+
 rocksdb::Options sst_options(const Engine& engine, bool dense) {
   rocksdb::Options options = engine.options();
   auto table = *options.table_factory->GetOptions<rocksdb::BlockBasedTableOptions>();
@@ -49,9 +57,7 @@ rocksdb::EnvOptions file_options(const rocksdb::Options& options) {
 }  // namespace
 
 Engine::Engine(const std::string& path, const std::string& options, bool read_only, int io_threads)
-    : io_threads_(io_threads) {
-  check(rocksdb::GetOptionsFromString(rocksdb::Options(), options, &options_));
-  options_.env = batched_reads_env();
+    : options_(parse(options)), io_threads_(io_threads) {
 #if ROCKSDB_MAJOR >= 10
   auto& db = db_;
 #else
@@ -190,6 +196,13 @@ std::optional<std::string> Engine::property(const std::string& name) {
   const auto lock = use();
   std::string value;
   return db_->GetProperty(name, &value) ? std::optional(value) : std::nullopt;
+}
+
+void verify_sst(const std::string& path, const std::string& options) {
+  // Opening reads the partitions of the index and the filter.
+  rocksdb::SstFileReader reader(parse(options));
+  check(reader.Open(path));
+  check(reader.VerifyChecksum());
 }
 
 SstWriter::SstWriter(const Engine& engine, const std::string& path, bool dense)

@@ -54,6 +54,9 @@ class Engine {
   std::unique_ptr<rocksdb::DB> db_;
 };
 
+// Reads every block of an SST, and throws if one fails its checksum.
+void verify_sst(const std::string& path, const std::string& options);
+
 // Writes one file for Engine::ingest. Keys must ascend. For one thread at a time.
 class SstWriter {
  public:

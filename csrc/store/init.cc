@@ -56,6 +56,7 @@ SSDTABLE_VECTORIZED void fill_normal(uint64_t key, uint64_t column, float mean, 
 }  // namespace
 
 void Initializer::fill(int64_t id, int64_t dim, float* row) const {
+  if (id == zero_id) return std::fill(row, row + dim, 0.0f);
   switch (distribution) {
     case Distribution::kConstant:
       return std::fill(row, row + dim, first);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "common/hash.h"
 
@@ -17,6 +18,7 @@ struct Initializer {
   float first;   // the constant, the low end or the mean
   float second;  // the high end or the standard deviation
   Stream stream;
+  std::optional<int64_t> zero_id;  // a padding row
 
   void fill(int64_t id, int64_t dim, float* row) const;
 };

@@ -12,6 +12,8 @@ _Int32s = NDArray[np.int32]
 _Int64s = NDArray[np.int64]
 _Tables = NDArray[np.uint16]
 
+def skip_exit_handlers() -> None: ...
+
 # csrc/store
 
 class Dtype(Enum):
@@ -32,7 +34,13 @@ class Stream:
 
 class Initializer:
     def __init__(
-        self, kind: Distribution, first: float, second: float, stream: Stream, /
+        self,
+        kind: Distribution,
+        first: float,
+        second: float,
+        stream: Stream,
+        zero_id: int | None,
+        /,
     ) -> None: ...
 
 class FieldCopy:
@@ -92,6 +100,7 @@ class Purpose(Enum):
     lookup = 0
     revisit = 1
     announce = 2
+    prefetch = 3
 
 class RowSet:
     starts: _Int64s

@@ -221,3 +221,26 @@ def test_a_failed_write_back_blocks_commits_until_the_store_is_reopened(path):
         module.close()
     with table(path=path) as module:
         assert values(module, [1]) == [1]
+
+
+def test_a_prefetch_from_before_the_first_step_may_meet_a_row_with_state():
+    released = threading.Event()
+
+    class Late(Wrapper):
+        def get(self, *arguments):
+            assert threading.current_thread() is threading.main_thread() or released.wait(30)
+            self.engine.get(*arguments)
+
+    with engines_wrapped(Late), table(optimizer=Adam(lr=1)) as module:
+        module.prefetch(torch.tensor([1, 2]))
+        module.write([1], torch.zeros(1, 4))
+        train(module, [1])
+        module.commit()
+        released.set()
+        assert values(module, [1, 2]) == pytest.approx([1, 0])
+
+
+def test_prefetching_stays_within_io_memory():
+    with ssdtable.Embedding(None, 128, io_memory="8MiB", optimizer=Adam()) as module:
+        module.prefetch(torch.arange(50_000))
+        assert 0 < module.stats().io_bytes <= 8 << 20

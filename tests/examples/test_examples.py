@@ -59,6 +59,7 @@ def test_ratings_as_they_are_saved(tmp_path, header, separator):
     file.write_text(header + " \r\n".join(lines) + "\n\n")
     expected = [(n, 104257, 3.5, 99 - n) for n in reversed(range(12))]
     np.testing.assert_equal(read_ratings(file).tolist(), expected)
-    file.write_text("1;2;3,5;4\n")
-    with pytest.raises(ValueError, match="line 1 is '1;2;3,5;4'"):
-        read_ratings(file)
+    for bad in ("1;2;3,5;4", "1;51;3,5", "1,2,1e39,4", "userId,movieId,timestamp,rating"):
+        file.write_text(bad)
+        with pytest.raises(ValueError, match=f"line 1 is '{bad}'"):
+            read_ratings(file)

@@ -112,6 +112,7 @@ def tables(path, **options):
             "needs optimizer=",
             lambda p: EmbeddingBag.from_pretrained(torch.ones(3, 2), False, path=p),
         ),
+        (ValueError, "nan", lambda p: EmbeddingBag.from_pretrained(tensor([[torch.nan]]), path=p)),
         (ValueError, "lr is -1", lambda p: SGD(lr=-1)),
         (ValueError, "eps is nan", lambda p: Adagrad(eps=float("nan"))),
         (ValueError, r"betas\[1\] is 1", lambda p: Adam(betas=(0.9, 1))),
@@ -131,11 +132,12 @@ def test_what_cannot_work_says_what_to_do():
         expect(RuntimeError, "closed", call)
 
 
-def test_a_learning_rate_that_becomes_nan_spoils_no_row():
+@pytest.mark.parametrize("name", ["lr", "weight_decay"])
+def test_a_setting_that_becomes_nan_spoils_no_row(name):
     with bag(None, optimizer=SGD()) as module:
         before = module.read(IDS)
         module(IDS[None]).sum().backward()
-        module.optimizer.param_groups[0]["lr"] = float("nan")
-        expect(ValueError, "lr is nan", module.optimizer.step)
+        module.optimizer.param_groups[0][name] = float("nan")
+        expect(ValueError, f"{name} is nan", module.optimizer.step)
         assert torch.equal(module.read(IDS), before)
         module.commit()

@@ -1,5 +1,6 @@
 """How modules find, share and keep their stores."""
 
+import copy
 import gc
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import ssdtable
 from ssdtable import Embedding, Store, Table, Uniform
-from ssdtable.errors import InvalidValueError, StateError
+from ssdtable.errors import InvalidValueError, SsdtableWarning, StateError
 from ssdtable.optim import SGD, Adagrad, Adam, RowwiseAdagrad
 from tests.support.processes import command, run, run_python
 from tests.support.stores import stored
@@ -104,7 +105,7 @@ def test_a_module_follows_its_table_as_it_grows():
         train(module)
         module.store.grow("weight", 50)
         train(module, IDS + 45)
-        assert module.num_embeddings == 50
+        assert module.num_embeddings == module.stats().capacity_rows == 50
         assert stored(module.store, "weight")[0].tolist() == [*range(5), *range(45, 50)]
 
 
@@ -193,6 +194,33 @@ def test_lookahead_yields_every_batch_each_epoch_and_keeps_errors_in_their_place
         assert len(ahead) == 4
         assert [len(batch["ids"]) for _ in range(2) for batch in ahead] == [0, 1, 2, 3] * 2
         batches = iter(module.lookahead(loader()))
-        assert [next(batches)[0] for _ in range(3)] == [0, 99, 0]
+        with pytest.warns(SsdtableWarning, match="id 99"):
+            assert [next(batches)[0] for _ in range(3)] == [0, 99, 0]
         with pytest.raises(OSError):  # noqa: PT011
             next(batches)
+
+
+def test_lookahead_takes_a_data_loaders_lists():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(IDS, IDS.float()), 2)
+    with Embedding(5, 2, optimizer=None) as module:
+        next(iter(module.lookahead(loader)))
+        assert module.stats().cached_rows == 5
+
+
+def test_a_shared_optimizer_outlives_a_closed_module_and_a_copy_works():
+    optimizer = copy.deepcopy(Adagrad(lr=1, initial_accumulator_value=3))
+    with Embedding(5, 2, optimizer=optimizer) as kept:
+        with Embedding(5, 2, optimizer=optimizer) as closed:
+            (closed(IDS) + kept(IDS)).sum().backward()
+        before = kept.read(IDS)
+        optimizer.step()
+        torch.testing.assert_close(kept.read(IDS), before - 0.5)
+
+
+def test_the_padding_row_is_zero_when_computed_bulk_initialised_or_read_only(path):
+    Embedding(5, 2, padding_idx=-1, path=path, optimizer=None).close()
+    for _ in range(2):
+        with Embedding(5, 2, padding_idx=4, path=path, read_only=True, optimizer=None) as module:
+            assert module(IDS).any(1).tolist() == [True] * 4 + [False]
+        with Store.open(path) as store:
+            store.bulk_init(overwrite=True)

@@ -1,10 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssdtable import Normal, Store, Table
-from ssdtable.errors import StorageError
+from ssdtable.errors import StateError, StorageError
 from ssdtable.store.bulk import staging
 from tests.support.processes import run_python
 from tests.support.stores import Wrapper, compaction_is_on, engines_wrapped, same_bits, stored
@@ -186,3 +188,20 @@ def test_small_chunks_and_many_small_loads_make_few_files(path, engine):
     after_init, after_loads = run_python(code, path, engine)
     assert after_init <= 4
     assert after_loads <= 25
+
+
+def test_a_source_may_use_the_store_from_other_threads_but_not_replace_the_table(store):
+    def part(start):
+        return [start], store.read("a", [start + 1])
+
+    with ThreadPoolExecutor(2) as pool:
+        store.bulk_load("a", (pool.submit(part, start).result() for start in (1, 3)))
+    assert same_bits(stored(store, "a")[1], store.read("a", [2, 4]))
+
+    def replacing():
+        yield [9], [[1, 2, 3]]
+        store.bulk_load("a", ([8], [[1, 2, 3]]), overwrite=True)
+
+    with pytest.raises(StateError, match="during the bulk call"):
+        store.bulk_load("a", replacing())
+    assert stored(store, "a")[0].tolist() == [8]

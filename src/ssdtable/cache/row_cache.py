@@ -46,6 +46,7 @@ class Traffic:
 class _Load:
     transfer: _core.Transfer
     result: Callable[[], tuple[Records, int]]
+    version: int  # of the manifest that it decodes by
     future: Future[tuple[Records, int]] | None = None  # if it runs in the background
     queued_bytes: int = 0
 
@@ -83,6 +84,17 @@ class RowCache:
     def used_bytes(self) -> int:
         return self.directory.size * self._record_bytes + _core.Directory.bytes(self._capacity)
 
+    def resize(self, slots: int) -> None:
+        """Starts again empty, if the size differs."""
+        if slots != self._capacity:
+            self.flush()
+            self.settle()
+            with self._database.changing():
+                counters = self.directory.counters
+                self._arena = Arena(slots, self._shape, self._state_floats)
+                self.directory, self._capacity = _core.Directory(slots), slots
+                self.directory.counters = counters
+
     def stage(self, rows: RowSet, purpose: Purpose) -> Arena:
         """An arena in which `rows.slots` hold the rows, until the next call."""
         if len(rows) > self._capacity:
@@ -105,17 +117,21 @@ class RowCache:
             self._write(addresses, arena, rows.slots)
 
     def announce(self, rows: RowSet) -> None:
-        """Starts reading rows that will be wanted soon, as far as there is room."""
+        """Keeps those of the rows that are cached, or come to be, until they are looked up."""
+        if len(rows) <= self._capacity:
+            self.directory.find(rows, Purpose.announce, torch.get_num_threads())
+
+    def prefetch(self, rows: RowSet) -> None:
+        """Starts reading announced rows, as far as there is room."""
         for number, load in list(self._loads.items()):
             if load.future and load.future.done():
                 with suppress(StorageError):  # whoever needs these rows will meet it again
                     self._finish(number)
         if len(rows) > self._capacity:
             return
-        if transfer := self.directory.find(rows, Purpose.announce, torch.get_num_threads()):
+        if transfer := self.directory.find(rows, Purpose.prefetch, torch.get_num_threads()):
             room = self._database.tuning.read_queue_bytes - self._database.prefetch_bytes
-            most = room // self._record_bytes if self._loads else len(rows)
-            self._start_load(rows, Purpose.announce, most, transfer)
+            self._start_load(rows, Purpose.prefetch, room // self._record_bytes, transfer)
 
     def _start_load(self, rows: RowSet, purpose: Purpose, most: int, to: _core.Transfer) -> None:
         database = self._database
@@ -124,13 +140,16 @@ class RowCache:
             self._write_back(to.evicted)
             if not to.missing:
                 return
-            missing = Addresses(to.missing.tables, to.missing.ids)
-            load = self._loads[to.load] = _Load(to, partial(fetch, database, self._codec, missing))
-            if purpose is Purpose.announce:
+            load = self._loads[to.load] = _Load(to, self._reader(to), database.version)
+            if purpose is Purpose.prefetch:
                 load.future = database.prefetchers.submit(load.result)
                 load.result = load.future.result
                 load.queued_bytes = len(to.missing) * self._record_bytes
                 database.prefetch_bytes += load.queued_bytes
+
+    def _reader(self, transfer: _core.Transfer) -> Callable[[], tuple[Records, int]]:
+        missing = Addresses(transfer.missing.tables, transfer.missing.ids)
+        return partial(fetch, self._database, self._codec, missing)
 
     def _finish(self, number: int) -> None:
         """Waits for a load, if it is still open, and copies in the rows that are still wanted."""
@@ -139,8 +158,13 @@ class RowCache:
         try:
             records = self._wait(load.result)
         except Exception:
-            self._abandon(number)
-            raise
+            if load.version == self._database.version:
+                self._abandon(number)
+                raise
+            # It may have met a row that was written since, in a layout that its codec lacks.
+            load.version, load.result = self._database.version, self._reader(load.transfer)
+            self._finish(number)
+            return
         with self._database.changing():
             slots, wanted = load.transfer.missing.slots, self.directory.complete(load.transfer)
             if len(wanted) < len(slots):
@@ -221,6 +245,7 @@ class RowCache:
     def flush(self) -> None:
         most = max(1, self._database.queue.most_bytes // 2 // (self._record_bytes + 2 * KEY_BYTES))
         while self.directory.dirty:
+            self._database.queue.drain(keep_bytes=self._database.queue.most_bytes // 2)
             with self._database.changing():
                 self._write_back(self.directory.take_dirty(most))
 

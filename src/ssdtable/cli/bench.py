@@ -1,6 +1,5 @@
 """`ssdtable bench`."""
 
-import json
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -10,7 +9,7 @@ from ssdtable._arguments import integer, real
 from ssdtable._sizes import MIB, format_size
 from ssdtable.bench import run as bench
 from ssdtable.bench.workload import Workload, read_recorded
-from ssdtable.cli.display import print_table, status_line
+from ssdtable.cli.display import print_json, print_table, status_line
 from ssdtable.cli.table_spec import parse_table
 from ssdtable.errors import InvalidValueError
 from ssdtable.store.bulk.init import check_bulk_init
@@ -39,7 +38,7 @@ def run(arguments: Namespace) -> int:
         with status_line() as announce:
             results = bench.run(workload, settings, Path(scratch), announce)
     if arguments.json:
-        print(json.dumps(results, indent=2))
+        print_json(results)
     else:
         _print(results)
     return 0
@@ -72,7 +71,9 @@ def _print(results: dict[str, Any]) -> None:
         (
             name.replace("_", " "),
             f"{case['step_seconds'] * 1000:,.1f}",
-            f"{case['fastest_step_seconds'] * 1000:,.1f}-{case['slowest_step_seconds'] * 1000:,.1f}",
+            "-".join(
+                f"{case[f'{end}_step_seconds'] * 1000:,.1f}" for end in ("fastest", "slowest")
+            ),
             f"{case['samples_per_second']:,.0f}",
             f"{case['hit_rate']:.1%}",
             f"{case['rows_read_per_step']:,.0f}",

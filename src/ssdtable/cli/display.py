@@ -1,5 +1,6 @@
 """Progress bars and tables for the terminal. Users' text is never read as markup."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -33,6 +34,11 @@ def status_line() -> Iterator[Callable[[str], object]]:
     """Shows what is going on, on a terminal alone."""
     with Console(stderr=True).status("") as status:
         yield status.update
+
+
+def print_json(data: object) -> None:
+    """JSON has no NaN or infinity, which a user's meta may hold, so they print as null."""
+    print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from ssdtable._sizes import format_size
-from ssdtable.cli.display import print_table
+from ssdtable.cli.display import print_json, print_table
 from ssdtable.store.description import describe
 from ssdtable.store.store import Store
 
@@ -14,7 +14,7 @@ def run(arguments: Namespace) -> int:
     with Store.open(arguments.store, read_only=True) as store:
         info = describe(store, count_rows=arguments.count)
     if arguments.json:
-        print(json.dumps(info, indent=2))
+        print_json(info)
         return 0
     print(f"Store at {info['path']}: format {info['format']}, seed {info['seed']}")
     print(f"Commit {info['commit']} of {info['time']}: {format_size(info['disk_bytes'])} on disk")

@@ -15,6 +15,9 @@ def build_parser() -> ArgumentParser:
     for name, summary, add_arguments in (
         ("init", "create tables and write their initial rows", _init),
         ("info", "describe a store's last commit", _info),
+        ("verify", "read every checksum of the last commit and the snapshots", _store),
+        ("compact", "rewrite the store without its outdated rows", _store),
+        ("snapshot", "list, create, restore, delete or copy snapshots", _snapshot),
         ("bench", "measure this disk and device, in a temporary store", _bench),
     ):
         add_arguments(
@@ -56,6 +59,21 @@ def _info(command: ArgumentParser) -> None:
     _store(command)
     _json(command)
     command.add_argument("--count", action="store_true", help="read all rows, to count them")
+
+
+def _snapshot(command: ArgumentParser) -> None:
+    _store(command)
+    actions = command.add_subparsers(dest="action", required=True, metavar="ACTION")
+    _json(actions.add_parser("list", help="show each snapshot and the disk that it holds"))
+    for name, summary in (
+        ("create", "keep the last commit under a name"),
+        ("restore", "return the store to a snapshot"),
+        ("delete", "remove a snapshot"),
+        ("copy", "make a new store from a snapshot, as on another disk"),
+    ):
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_argument("name", metavar="NAME")
+    action.add_argument("destination", metavar="DEST", help="a new or empty folder")
 
 
 def _bench(command: ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -70,11 +70,12 @@ class EmbeddingTables(TableModule):
         """
         return self._look_up(_batch(indices, offsets, per_sample_weights))
 
-    def prefetch(
-        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
-    ) -> None:
-        """Starts reading a later batch's rows. It takes the arguments of `forward`."""
-        self._announce(_batch(indices, offsets, None))
+    def _upcoming(
+        self, indices: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any
+    ) -> Batch:
+        if offsets is None:
+            raise InvalidTypeError("prefetching for EmbeddingTables needs both indices and offsets")
+        return _batch(indices, offsets, None)
 
     def read(self, table: str, ids: Tensor | ArrayLike) -> Tensor:
         """The current rows of the table of that name, `[*ids.shape, dim]`, outside autograd."""

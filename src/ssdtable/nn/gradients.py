@@ -43,8 +43,10 @@ class Gradients:
                 factors.append(None)
                 continue
             now = anchor.grad.item()
-            unchanged = now == norm or (math.isnan(now) and math.isnan(norm))
-            factors.append(1.0 if unchanged or norm == 0 else now / norm)
+            if now == norm or norm == 0 or (math.isnan(now) and math.isnan(norm)):
+                factors.append(1.0)
+            else:
+                factors.append(now and now / norm)  # zeroing discards a NaN too
         return factors
 
     def was_discarded(self) -> bool:

@@ -1,7 +1,7 @@
 """A module's tables, grouped by width. Each group has one cache and one plan for a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -61,18 +61,16 @@ class Features:
             return self.tables[0].dim
         return sum(self.tables[table].dim for table in self.table_of_feature)
 
-    def layout(self, members: Sequence[int], database: Database) -> _core.BatchLayout:
+    def layout(self, members: Sequence[int]) -> _core.BatchLayout:
         starts = accumulate((self.tables[t].dim for t in self.table_of_feature), initial=0)
         of_table: dict[int, list[_core.Feature]] = {table: [] for table in members}
         for index, (table, column) in enumerate(zip(self.table_of_feature, starts, strict=False)):
             if table in of_table:
                 mean = self.means is not None and self.means[table]
                 of_table[table].append(_core.Feature(index, column, mean))
-        # The store's row counts, since a table may have grown.
-        current = [database.manifest[self.tables[table].name].table for table in members]
         tables = [
-            _core.TableFeatures(table.name, table.rows, features)
-            for table, features in zip(current, of_table.values(), strict=True)
+            _core.TableFeatures(self.tables[table].name, self.tables[table].rows, features)
+            for table, features in of_table.items()
         ]
         pooled = self.means is not None
         return _core.BatchLayout(tables, len(self.table_of_feature), self.columns, pooled)
@@ -97,7 +95,7 @@ class Groups:
         self,
         database: Database,
         features: Features,
-        slots: Sequence[int],
+        cache_bytes: int,
         optimizer: Optimizer | None,
         kernels: Kernels,
     ) -> None:
@@ -106,10 +104,12 @@ class Groups:
         self.kernels = kernels
         self.all: list[Group] = []
         self.closed = False
+        self.cache_bytes = cache_bytes
+        self._optimizer = optimizer
         self._columns = features.columns
         self._layouts: list[_core.BatchLayout] = []
         self._version = -1
-        for members, count in zip(features.by_width(), slots, strict=True):
+        for members, count in zip(features.by_width(), self._slots(), strict=True):
             names = [features.tables[i].name for i in members]
             dim = features.tables[members[0]].dim
             fields = _fields(optimizer, dim)
@@ -117,6 +117,21 @@ class Groups:
             self.all.append(Group(members, dim, fields, cache))
         for group in self.all:
             database.caches.update({features.tables[i].name: group.cache for i in group.members})
+
+    def _current(self) -> Features:
+        """With the store's row counts, since a table may have grown."""
+        tables = [self.database.manifest[table.name].table for table in self.features.tables]
+        return replace(self.features, tables=tables)
+
+    def _slots(self) -> list[int]:
+        return budget.divide(self.cache_bytes, self._current().needs(self._optimizer))[1]
+
+    def _follow_manifest(self) -> None:
+        features = self._current()
+        self._layouts = [features.layout(group.members) for group in self.all]
+        for group, slots in zip(self.all, self._slots(), strict=True):
+            group.cache.resize(slots)
+        self._version = self.database.version
 
     def check(self, *, write: bool = False) -> None:
         self.database.check(write=write)
@@ -129,8 +144,7 @@ class Groups:
         with database.lock:
             self.check()
             if self._version != database.version:
-                self._layouts = [self.features.layout(g.members, database) for g in self.all]
-                self._version = database.version
+                self._follow_manifest()
         ids, offsets, threads = batch.ids.numpy(), batch.offsets.numpy(), torch.get_num_threads()
         weights = None if batch.weights is None else batch.weights.detach().numpy()
         return [each.plan(ids, offsets, batch.closed, weights, threads) for each in self._layouts]
@@ -153,11 +167,20 @@ class Groups:
                 out[torch.from_numpy(lookup.positions())] = values
         return out
 
-    def announce(self, lookups: Sequence[Lookup]) -> None:
+    def announce(self, batch: Batch) -> list[Lookup]:
+        """Returns what to give `prefetch`."""
+        lookups = self.plan(batch)
         with self.database.lock:
             self.check()
             for group, lookup in zip(self.all, lookups, strict=True):
                 group.cache.announce(lookup.rows)
+        return lookups
+
+    def prefetch(self, lookups: Sequence[Lookup]) -> None:
+        with self.database.lock:
+            self.check()
+            for group, lookup in zip(self.all, lookups, strict=True):
+                group.cache.prefetch(lookup.rows)
 
     def withdraw_announcements(self) -> None:
         with self.database.lock:

@@ -1,29 +1,40 @@
-"""Iterates over batches while announcing those that come next."""
+"""Iterates over batches while announcing and prefetching those that come next."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 from typing import Generic, TypeVar
 
-from ssdtable.errors import IdOutOfRangeError, InvalidValueError
+from ssdtable._core import Lookup
+from ssdtable.errors import IdOutOfRangeError, InvalidTypeError, InvalidValueError, SsdtableWarning
+from ssdtable.nn.batch import Batch
+from ssdtable.nn.groups import Groups
 
 _T = TypeVar("_T")
+
+# Enough to keep the disk busy. Rows that are read any earlier only push others out for longer.
+PREFETCH_DEPTH = 2
+
+
+@dataclass
+class _Waiting(Generic[_T]):
+    batch: _T
+    unread: list[Lookup] | None
 
 
 class Lookahead(Generic[_T]):
     """Like its loader, it can be iterated once an epoch, and may have a length."""
 
     def __init__(
-        self,
-        loader: Iterable[_T],
-        depth: int,
-        announce: Callable[[_T], None],
-        withdraw: Callable[[], None],
+        self, loader: Iterable[_T], depth: int, upcoming: Callable[[_T], Batch], groups: Groups
     ) -> None:
         self._loader = loader
         self._depth = depth
-        self._announce = announce
-        self._withdraw = withdraw
+        self._upcoming = upcoming
+        self._groups = groups
+        self._has_warned = False
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
@@ -32,26 +43,42 @@ class Lookahead(Generic[_T]):
         return True
 
     def __iter__(self) -> Iterator[_T]:
-        waiting: deque[_T] = deque()
+        waiting: deque[_Waiting[_T]] = deque()
         failure = None
         try:
             batches = iter(self._loader)
             while True:
                 try:
-                    waiting.append(next(batches))
+                    batch = next(batches)
                 except StopIteration:
                     break
                 except Exception as error:  # the batches before it are good, and come first
                     failure = error
                     break
-                # A bad batch fails in its own forward pass, as it would without lookahead.
-                with suppress(IdOutOfRangeError, InvalidValueError):
-                    self._announce(waiting[-1])
+                waiting.append(_Waiting(batch, self._announce(batch)))
                 if len(waiting) > self._depth:
-                    yield waiting.popleft()
+                    yield self._next(waiting)
             while waiting:
-                yield waiting.popleft()
+                yield self._next(waiting)
             if failure:
                 raise failure
         finally:
-            self._withdraw()
+            self._groups.withdraw_announcements()
+
+    def _announce(self, batch: _T) -> list[Lookup] | None:
+        """A bad batch fails in its own forward pass, as it would without lookahead."""
+        try:
+            return self._groups.announce(self._upcoming(batch))
+        except (IdOutOfRangeError, InvalidTypeError, InvalidValueError) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                message = f"lookahead could not prefetch a batch, so check its ids=: {error}"
+                warnings.warn(message, SsdtableWarning, stacklevel=3)
+            return None
+
+    def _next(self, waiting: deque[_Waiting[_T]]) -> _T:
+        for near in islice(waiting, 1 + PREFETCH_DEPTH):
+            if near.unread:
+                self._groups.prefetch(near.unread)
+                near.unread = None
+        return waiting.popleft().batch

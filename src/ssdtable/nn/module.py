@@ -13,7 +13,7 @@ from ssdtable._arguments import integer
 from ssdtable.cache import budget
 from ssdtable.errors import InvalidTypeError, UnsupportedError
 from ssdtable.nn import options as keywords
-from ssdtable.nn import stats
+from ssdtable.nn import state, stats
 from ssdtable.nn.autograd import look_up
 from ssdtable.nn.batch import Batch
 from ssdtable.nn.groups import Features, Groups
@@ -53,7 +53,7 @@ class TableModule(torch.nn.Module):
         self.fused = bool(options.get("fused"))
         backend = kernels.choose(options.get("kernels"))
         cache = options.get("cache", keywords.CACHE)
-        self._cache_bytes, slots = budget.divide(cache, features.needs(optimizer))
+        cache_bytes, _ = budget.divide(cache, features.needs(optimizer))
         self._owns_store = options.get("store") is None
         self.store, created = keywords.open_store(options)
         try:
@@ -61,8 +61,12 @@ class TableModule(torch.nn.Module):
                 self._prepare_tables(features, options)
                 if created and options.get("path") is not None:
                     self.store.commit()
-                self._groups = Groups(self.store._database, features, slots, optimizer, backend)
+                self._groups = Groups(
+                    self.store._database, features, cache_bytes, optimizer, backend
+                )
         except BaseException:
+            if created:
+                self.store._database.folder.remove_on_release()
             if self._owns_store:
                 self.store.close(commit=False)
             raise
@@ -94,36 +98,43 @@ class TableModule(torch.nn.Module):
     def _look_up(self, batch: Batch) -> Tensor:
         return look_up(self._groups, self._trainer, batch)
 
-    def _announce(self, batch: Batch) -> None:
-        self._groups.announce(self._groups.plan(batch))
+    def _upcoming(self, *inputs: Any, **named: Any) -> Batch:
+        """The batch that names the rows of these arguments of `forward`."""
+        raise NotImplementedError
 
     def prefetch(self, *inputs: Any, **named: Any) -> None:
-        """Starts reading a later batch's rows, and returns without waiting for them."""
-        raise NotImplementedError
+        """Starts reading a later batch's rows, and returns without waiting for them.
+
+        It takes the arguments of `forward`; a single table needs only the ids.
+        """
+        self._groups.prefetch(self._groups.announce(self._upcoming(*inputs, **named)))
 
     def lookahead(
         self, loader: Iterable[_T], ids: Callable[[_T], Any] | None = None, depth: int = 8
     ) -> Lookahead[_T]:
-        """Iterates over `loader`, prefetching `depth` batches ahead. Results do not change.
+        """Iterates over `loader`, looking `depth` batches ahead. Results do not change.
 
-        `ids` gives the argument of `prefetch` for a batch, or a tuple of its arguments. By default
-        that is the batch itself. Batches wait in memory, so the loader must not reuse them.
+        `ids` gives the argument of `prefetch` for a batch, or a tuple or list of its arguments.
+        By default that is the batch itself. Batches wait in memory, so the loader must not reuse
+        them.
         """
         depth = integer("depth", depth, 0, _core.MOST_ANNOUNCED // 2)
+        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+            raise InvalidTypeError(f"loader must be iterable, not {type(loader).__name__}")
         if ids is not None and not callable(ids):
             raise InvalidTypeError(f"ids must be a function of a batch, not {type(ids).__name__}")
 
-        def announce(batch: _T) -> None:
+        def upcoming(batch: _T) -> Batch:
             inputs = ids(batch) if ids else batch
-            self.prefetch(*(inputs if isinstance(inputs, tuple) else (inputs,)))
+            return self._upcoming(*(inputs if _is_arguments(inputs) else (inputs,)))
 
-        return Lookahead(loader, depth, announce, self._groups.withdraw_announcements)
+        return Lookahead(loader, depth, upcoming, self._groups)
 
     def stats(self) -> stats.Stats:
         """Hit rates, disk traffic, time spent waiting, and memory against each budget."""
         with self.store._database.lock:
             self._groups.check()
-            return stats.collect(self._groups, self._cache_bytes)
+            return stats.collect(self._groups)
 
     def reset_stats(self) -> None:
         with self.store._database.lock:
@@ -145,7 +156,38 @@ class TableModule(torch.nn.Module):
             elif commit and not (store.closed or store.read_only or store._database.inherited):
                 store.commit()
         finally:
+            if self._trainer:
+                self._trainer.close()
             self._groups.close()
+
+    def _weight_keys(self) -> dict[str, str]:
+        """Where a torch module's state_dict would have each table's dense weight."""
+        return {table.name: f"{table.name}.weight" for table in self._groups.features.tables}
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        self._groups.check()
+        saved = state.save(self.store, list(self._weight_keys()))
+        destination.update({prefix + key: value for key, value in saved.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        if self._groups.closed:
+            self._groups.check()
+        own = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
+        rule = self.optimizer._rule.name if self.optimizer else None
+        missing, unexpected = state.load(self.store, self._weight_keys(), own, rule)
+        missing_keys.extend(prefix + key for key in missing)
+        unexpected_keys.extend(prefix + key for key in unexpected)
 
     def __enter__(self) -> Self:
         return self
@@ -163,6 +205,11 @@ class TableModule(torch.nn.Module):
             f"{type(self).__name__} cannot be copied or pickled, because its rows are in a store; "
             "save its state_dict() instead"
         )
+
+
+def _is_arguments(inputs: object) -> bool:
+    """A DataLoader turns tuples into lists, but a list of plain numbers is ids."""
+    return isinstance(inputs, tuple | list) and bool(inputs) and hasattr(inputs[0], "__len__")
 
 
 def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,10 +66,9 @@ class SingleTable(TableModule):
             given.dtype or _dtype_for(given.weight),  # type: ignore[arg-type]
             options.pop("init", Normal()),
         )
-        if given.weight is not None and tuple(given.weight.shape) != (table.rows, table.dim):
-            raise InvalidValueError(
-                f"the weight has shape {tuple(given.weight.shape)}, not {(table.rows, table.dim)}"
-            )
+        shape = tuple(getattr(given.weight, "shape", ()))
+        if given.weight is not None and shape != (table.rows, table.dim):
+            raise InvalidValueError(f"the weight has shape {shape}, not {(table.rows, table.dim)}")
         self.name = table.name
         self.embedding_dim = table.dim
         self.padding_idx = _padding_id(given.padding_idx, table.rows)
@@ -79,7 +78,9 @@ class SingleTable(TableModule):
         if overwrite and given.weight is not None:
             options["reset_state"] = True
         self._source = given.weight, overwrite
-        features = Features([table], [0], None if mean is None else [mean])
+        features = Features(
+            [replace(table, zero_id=self.padding_idx)], [0], None if mean is None else [mean]
+        )
         super().__init__(features, given.device, options)
         del self._source
 
@@ -93,20 +94,17 @@ class SingleTable(TableModule):
                     f"{type(self).__name__}(..., path=...), or pass overwrite=True to replace them"
                 )
             store.bulk_load(self.name, weight, overwrite=True)
-        padding = None if store.read_only else self.padding_idx
-        if padding is not None and not access.is_stored(database, self.name, padding):
-            store.write(self.name, padding, np.zeros(self.embedding_dim))
+
+    def _weight_keys(self) -> dict[str, str]:
+        return {self.name: "weight"}
 
     @property
     def num_embeddings(self) -> int | None:
         return self.store.tables[self.name].rows
 
-    def prefetch(self, input: Tensor, *others: Any, **named: Any) -> None:
-        """Starts reading a later batch's rows. It takes the arguments of `forward`."""
+    def _upcoming(self, input: Tensor, *others: Any, **named: Any) -> Batch:
         ids = integers("input", input)
-        self._announce(
-            Batch.of_one_bag(ids if self.padding_idx is None else ids[ids != self.padding_idx])
-        )
+        return Batch.of_one_bag(ids if self.padding_idx is None else ids[ids != self.padding_idx])
 
     def read(self, ids: Tensor | ArrayLike) -> Tensor:
         """The current rows, `[*ids.shape, dim]`, outside autograd."""

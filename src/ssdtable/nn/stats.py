@@ -35,7 +35,7 @@ class Stats:
     kernels: str
 
 
-def collect(groups: Groups, cache_budget_bytes: int) -> Stats:
+def collect(groups: Groups) -> Stats:
     database, caches = groups.database, [group.cache for group in groups.all]
     counters = {
         name: sum(getattr(cache.directory.counters, name) for cache in caches)
@@ -50,7 +50,7 @@ def collect(groups: Groups, cache_budget_bytes: int) -> Stats:
         cached_rows=sum(cache.directory.size for cache in caches),
         capacity_rows=sum(cache.directory.capacity for cache in caches),
         cache_bytes=sum(cache.used_bytes for cache in caches),
-        cache_budget_bytes=cache_budget_bytes,
+        cache_budget_bytes=groups.cache_bytes,
         io_bytes=database.io_bytes(),
         io_budget_bytes=database.settings.io_memory,
         engine=database.settings.engine,

@@ -64,6 +64,12 @@ class Trainer:
                     sums.add(plan, gradient, active)
             self._apply(updates)
 
+    def close(self) -> None:
+        """Drops gradients, so that an optimizer that other modules share can go on."""
+        self._gradients = []
+        for anchor in self.anchors:
+            anchor.grad = None
+
     def step(self) -> None:
         self._watching = False
         with self._groups.database.lock:

@@ -51,6 +51,10 @@ class Optimizer(torch.optim.Optimizer):
         # Weak, so that an optimizer does not keep a module's store open.
         self._trainers: list[weakref.ref[Trainer]] = []
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_trainers", [])  # a copy trains nothing until it is given modules
+
     def _fields(self, dim: int) -> Layout:
         """The state of a row, in the order of csrc/kernels/optimizers.h."""
         return ()
@@ -69,8 +73,11 @@ class Optimizer(torch.optim.Optimizer):
     def _table_step(self, index: int, table: StoredTable, scale: float) -> _core.TableStep:
         group, number = self.param_groups[index], table.step + 1
         lr, decay, limit = float(group["lr"]), group["weight_decay"], group["max_gradient"]
-        if not math.isfinite(lr):
-            raise InvalidValueError(f'lr is {lr} for table "{table.table.name}"; it must be finite')
+        for name, value in group.items():  # a scheduler or a user may have changed any
+            if isinstance(value, float | torch.Tensor) and not math.isfinite(value):
+                raise InvalidValueError(
+                    f'{name} is {value} for table "{table.table.name}"; it must be finite'
+                )
         decoupled = group["decoupled_weight_decay"]
         return _core.TableStep(
             table.stream,

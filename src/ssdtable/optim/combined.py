@@ -26,7 +26,9 @@ def combine(*optimizers: torch.optim.Optimizer) -> torch.optim.Optimizer:
 class _Combined(torch.optim.Optimizer):
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.optimizers = optimizers
-        super().__init__([{"params": []}], {})
+        first, *others = (optimizer.defaults for optimizer in optimizers)
+        shared = {key: value for key, value in first.items() if all(key in d for d in others)}
+        super().__init__([{"params": []}], shared)
         self._gather()
 
     def _gather(self) -> None:

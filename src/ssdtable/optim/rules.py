@@ -42,12 +42,14 @@ class _Adagrad(Optimizer):
         decoupled_weight_decay: bool = False,
         max_gradient: float | None = None,
     ) -> None:
-        self._initial = real("initial_accumulator_value", initial_accumulator_value, 0)
         super().__init__(
             lr,
             weight_decay,
             decoupled_weight_decay,
             max_gradient,
+            initial_accumulator_value=real(
+                "initial_accumulator_value", initial_accumulator_value, 0
+            ),
             lr_decay=real("lr_decay", lr_decay, 0),
             eps=self._default_eps if eps is None else real("eps", eps, 0),
         )
@@ -63,7 +65,7 @@ class Adagrad(_Adagrad):
     _default_eps = 1e-10
 
     def _fields(self, dim: int) -> Layout:
-        return (Field("sum", dim, self._initial),)
+        return (Field("sum", dim, self.defaults["initial_accumulator_value"]),)
 
 
 class RowwiseAdagrad(_Adagrad):
@@ -76,7 +78,7 @@ class RowwiseAdagrad(_Adagrad):
     _default_eps = 1e-8
 
     def _fields(self, dim: int) -> Layout:
-        return (Field("row_sum", 1, self._initial),)
+        return (Field("row_sum", 1, self.defaults["initial_accumulator_value"]),)
 
 
 class _Adam(Optimizer):

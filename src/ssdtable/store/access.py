@@ -66,12 +66,13 @@ def write(database: Database, name: str, user_ids: Any, user_rows: Any) -> None:
     rows = arrays.narrow(stored.table, ids, numbers.reshape(len(ids), stored.table.dim))
     last = arrays.last_of_each(ids)
     codec = Codec([stored])
-    with database.changing():
-        _evict(database, stored, ids)
-        for piece in arrays.pieces(len(last), codec.widest_value, database.queue.most_bytes // 2):
-            keys = codec.keys(Addresses.in_table(0, ids[last[piece]]))
-            _put_keeping_state(database, codec, keys, rows[last[piece]])
-        database.queue.drain()
+    for piece in arrays.pieces(len(last), codec.widest_value + 64, database.queue.most_bytes // 2):
+        some = ids[last[piece]]
+        _evict(database, stored, some)
+        _put_keeping_state(
+            database, codec, codec.keys(Addresses.in_table(0, some)), rows[last[piece]]
+        )
+    database.queue.drain()
 
 
 def _put_keeping_state(database: Database, codec: Codec, keys: Bytes, rows: Bytes) -> None:
@@ -93,31 +94,24 @@ def delete(database: Database, name: str, user_ids: Any) -> None:
     stored = database.manifest[name]
     ids = arrays.checked_ids(stored.table, user_ids).ravel()
     codec = Codec([stored])
-    with database.changing():
-        _evict(database, stored, ids)
+    for piece in arrays.pieces(len(ids), 8 * KEY_BYTES, database.queue.most_bytes):
+        _evict(database, stored, ids[piece])
         database.queue.drain()
-        for piece in arrays.pieces(len(ids), 4 * KEY_BYTES, database.queue.most_bytes):
+        with database.changing():
             database.engine.delete(codec.keys(Addresses.in_table(0, ids[piece])))
 
 
 def _evict(database: Database, stored: StoredTable, ids: Ids) -> None:
-    if len(ids):
+    with database.changing():
         database.touch(stored)
-    if cache := database.caches.get(stored.table.name):
-        cache.evict(stored.table.name, ids)
+        if cache := database.caches.get(stored.table.name):
+            cache.evict(stored.table.name, ids)
 
 
 def has_stored(database: Database, stored: StoredTable) -> bool:
     database.flush()
     ids, _ = scan_from(database.engine, stored, Codec([stored]), INT64_MIN, 1)
     return len(ids) > 0
-
-
-def is_stored(database: Database, name: str, row: int) -> bool:
-    """For a table that has no cache."""
-    codec = Codec([database.manifest[name]])
-    _, computed = fetch(database, codec, Addresses.in_table(0, np.array([row])))
-    return not computed
 
 
 def scan_from(

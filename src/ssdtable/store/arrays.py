@@ -18,10 +18,10 @@ Bytes = NDArray[np.uint8]
 
 def as_array(name: str, values: Any) -> NDArray[Any]:
     """A NumPy view of `values` where one is possible."""
-    if hasattr(values, "detach"):  # a torch tensor; NumPy has no bfloat16
-        values = values.detach().cpu()
-        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
     try:
+        if hasattr(values, "detach"):  # a torch tensor; NumPy has no bfloat16
+            values = values.detach().cpu()
+            values = values.float() if str(values.dtype) == "torch.bfloat16" else values
         return np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidValueError(f"{name} cannot be read as an array: {error}") from None

@@ -1,13 +1,15 @@
 """One immutable state of a store: a folder with a RocksDB checkpoint and the record of it.
 
 RocksDB checksums its SST blocks, but opens a truncated MANIFEST without complaint, at an older
-state. So the record lists every file's size, and a hash of each that is not an SST.
+state. So the record lists every file's size, and hashes what RocksDB does not: the other
+files whole, and the footer of each SST.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -20,6 +22,7 @@ from ssdtable.store.manifest import Manifest
 FORMAT = 1
 
 ROWS = "rocksdb"
+_FOOTER_BYTES = 64
 _RECORD = "manifest.json"
 _CHECKSUM = "manifest.sha256"
 
@@ -50,9 +53,8 @@ class Commit:
         """Writes the record for the checkpoint in `path`, and makes the folder durable."""
         listing: dict[str, dict[str, object]] = {}
         for file in sorted((path / ROWS).iterdir()):
-            listing[file.name] = {"bytes": file.stat().st_size}
+            listing[file.name] = {"bytes": file.stat().st_size, "sha256": _file_hash(file)}
             if not _is_sst(file.name):  # RocksDB syncs an SST before it uses it
-                listing[file.name]["sha256"] = _sha256(file.read_bytes())
                 files.sync(file)
         record = {
             "format": FORMAT,
@@ -66,14 +68,14 @@ class Commit:
         data = json.dumps(record, indent=1).encode()
         files.sync(path / ROWS)
         files.write(path / _RECORD, data)
-        files.write(path / _CHECKSUM, f"{_sha256(data)}  {_RECORD}\n".encode())
+        files.write(path / _CHECKSUM, _checksum_line(data))
         files.sync(path)
         return cls(path, json.loads(data))
 
     @classmethod
     def load(cls, path: Path) -> Commit:
         data = _read(path / _RECORD)
-        if _read(path / _CHECKSUM).split()[:1] != [_sha256(data).encode()]:
+        if _read(path / _CHECKSUM) != _checksum_line(data):
             raise damaged(path / _RECORD, f"does not match {path / _CHECKSUM}")
         record = json.loads(data)
         check_format(record["format"], path / _RECORD)
@@ -91,30 +93,34 @@ class Commit:
     def file_paths(self) -> list[Path]:
         return [self.path / ROWS / name for name in self.record["files"]]
 
+    @property
+    def ssts(self) -> list[Path]:
+        return [path for path in self.file_paths if _is_sst(path.name)]
+
     def manifest(self) -> Manifest:
         """A copy that the caller may change."""
         return Manifest.from_json(json.loads(json.dumps(self.record)))
 
-    def damage(self) -> list[CorruptionError]:
+    def damage(self) -> dict[Path, str]:
         """What is wrong with its files, short of reading the SSTs."""
-        found = []
+        found = {}
         for path, expected in zip(self.file_paths, self.record["files"].values(), strict=True):
             if not path.is_file():
-                found.append(damaged(path, "is missing"))
+                found[path] = "is missing"
             elif (size := path.stat().st_size) != expected["bytes"]:
-                found.append(damaged(path, f"has {size} bytes, not {expected['bytes']}"))
-            elif "sha256" in expected and _sha256(path.read_bytes()) != expected["sha256"]:
-                found.append(damaged(path, "does not match its checksum"))
+                found[path] = f"has {size} bytes, not {expected['bytes']}"
+            elif _file_hash(path) != expected["sha256"]:
+                found[path] = "does not match its checksum"
         return found
 
     def check(self) -> Commit:
-        if found := self.damage():
-            raise found[0]
+        for path, how in self.damage().items():
+            raise damaged(path, how)
         return self
 
     def clone_rows(self, target: Path) -> None:
         """Makes a RocksDB that can be written to without changing this one."""
-        target.mkdir()
+        target.mkdir(exist_ok=True)
         for path in self.file_paths:
             (files.link if _is_sst(path.name) else files.copy)(path, target / path.name)
         files.sync(target)
@@ -133,6 +139,17 @@ def _is_sst(name: str) -> bool:
 
 def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _checksum_line(record: bytes) -> bytes:
+    return f"{_sha256(record)}  {_RECORD}\n".encode()
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        if _is_sst(path.name):
+            file.seek(-_FOOTER_BYTES, os.SEEK_END)
+        return _sha256(file.read())
 
 
 def _read(path: Path) -> bytes:

@@ -13,7 +13,7 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from ssdtable.store import compaction, engines, files
 from ssdtable.store.arrays import Bytes, Ids
 from ssdtable.store.commit import ROWS, Commit
 from ssdtable.store.engines.tuning import Tuning
-from ssdtable.store.folder import HEAD, Folder
+from ssdtable.store.folder import LOCK, Folder
 from ssdtable.store.locks import Lock
 from ssdtable.store.manifest import Manifest, StoredTable
 from ssdtable.store.table import check_same_shape
@@ -66,6 +66,14 @@ class Cache(Protocol):
         """Whether its module is gone."""
 
 
+class Deferred(Protocol):
+    """Work that must be done before the store is next used."""
+
+    def run(self) -> None: ...
+
+    def cancel(self) -> None: ...
+
+
 class Database:
     def __init__(self, folder: Folder, settings: Settings, manifest: Manifest) -> None:
         self.folder = folder
@@ -78,7 +86,7 @@ class Database:
         self.changed = False  # since the last commit
         self.steps = 0  # since the last commit
         self.prefetch_bytes = 0
-        self.deferred: Callable[[], None] | None = None  # work to do before the next call
+        self.deferred: Deferred | None = None
         self.failure: BaseException | None = None
         self.closed = False
         self.inherited = False
@@ -88,11 +96,26 @@ class Database:
 
     def start(self, commit: Commit | None) -> None:
         """Opens the engine on `commit`, or on nothing."""
+        self._start(commit, self._clone(commit))
+
+    def _clone(self, commit: Commit | None) -> Path | None:
+        if commit is None or self.settings.read_only:
+            return None
+        clone = self.folder.new_scratch()
+        try:
+            commit.clone_rows(clone)
+        except BaseException:
+            files.remove(clone)
+            raise
+        return clone
+
+    def _start(self, commit: Commit | None, clone: Path | None) -> None:
         settings = self.settings
         self.tuning = self._tuning_for(commit)
-        path: Path = commit.path / ROWS if commit and settings.read_only else self.folder.work
-        if commit and not settings.read_only:
-            commit.clone_rows(path)
+        path = commit.path / ROWS if commit and settings.read_only else self.folder.work
+        if clone:
+            files.remove(path)
+            clone.rename(path)
         self.engine = engines.open_engine(settings.engine, path, self.tuning, settings.read_only)
         self.queue = WriteQueue(self.engine, self.tuning.write_queue_bytes)
         # Two, so that the disk has work while the slowest reads of one batch finish.
@@ -100,7 +123,9 @@ class Database:
         self._running = True
 
     def _tuning_for(self, commit: Commit | None) -> Tuning:
-        direct_io = files.has_direct_io(self.folder.root / HEAD)
+        reading = self.settings.read_only
+        probe = commit.file_paths[0] if commit and reading else self.folder.root / LOCK
+        direct_io = files.has_direct_io(probe)
         rows = commit.record["entries"] if commit else 0
         return Tuning(self.settings.io_memory, self.settings.io_threads, direct_io, rows)
 
@@ -116,7 +141,9 @@ class Database:
     def close(self) -> None:
         self.closed = True
         self.caches.clear()
-        self.deferred = None
+        if self.deferred:
+            self.deferred.cancel()
+            self.deferred = None
         try:
             self._stop()
         finally:
@@ -138,14 +165,29 @@ class Database:
             ) from failure
         if write and self.settings.read_only:
             raise StateError(f"the store at {self.folder.root} was opened read-only")
-        if self.deferred:
-            self.deferred()
+        if deferred := self.deferred:
+            self.deferred = None
+            try:
+                deferred.run()
+            except BaseException:
+                self.deferred = deferred
+                raise
 
     @contextmanager
     def using(self, *, write: bool = False) -> Iterator[None]:
         with self.lock:
             self.check(write=write)
             yield
+
+    @contextmanager
+    def unlocked(self) -> Iterator[None]:
+        self.lock.release()
+        try:
+            yield
+        finally:
+            with uninterrupted():
+                self.lock.acquire()
+        self.check()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -191,8 +233,8 @@ class Database:
         self.flush()
         with self.changing(), files.storage_errors():
             compaction.merge_small_files(self.engine)
-            number = self.head.number + 1 if self.head else 1
-            self.head = self.folder.commit(number, self.manifest, self.engine)
+            after = self.head.number if self.head else 0
+            self.head = self.folder.commit(after, self.manifest, self.engine)
             self.changed, self.steps = False, 0
             # RocksDB takes this setting only when it opens.
             if (
@@ -215,21 +257,22 @@ class Database:
     def switch(self, commit: Commit, pin: Lock | None = None) -> None:
         """Discards the working state, and goes on from `commit`."""
         manifest = commit.manifest()
-        manifest.uuid = self.manifest.uuid
+        if not self.settings.read_only:
+            manifest.uuid = self.manifest.uuid
         manifest.next_number = max(manifest.next_number, self.manifest.next_number)
+        with files.storage_errors():
+            clone = self._clone(commit)  # slow from another disk, and harmless if it fails
         with self.changing(), files.storage_errors():
             for name, cache in self.caches.items():
                 cache.settle()
                 if manifest[name].revision != self.manifest[name].revision:
                     cache.forget(name)
             self._stop()
-            if not self.settings.read_only:
-                files.remove(self.folder.work)
             self.manifest = manifest
             self.version += 1
             self.steps = 0
             self.pin = pin
-            self.start(commit)
+            self._start(commit, clone)
 
     def io_bytes(self) -> int:
         """The part of `io_memory` that is in use."""

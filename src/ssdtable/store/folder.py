@@ -4,7 +4,7 @@ Invariants
 - The head file names the current commit. It changes only by an atomic rename, after everything
   that it names has been synced. It names no commit only while the store is being created.
 - A commit's or snapshot's files never change. The writer works in `work/`, a clone that nothing
-  relies on: it is thrown away at every open and close, and so is `scratch/`.
+  relies on: it is thrown away at every open and close, as are `scratch/` and `trash/`.
 - The writer holds an exclusive lock on `writer.lock`. A reader holds a shared lock on the folder
   of its commit, and an old commit is removed only under an exclusive one.
 - Nothing is written to a folder that holds other files and no head file.
@@ -12,17 +12,18 @@ Invariants
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
 import secrets
-import shutil
 import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from ssdtable.errors import (
+    CorruptionError,
     InvalidTypeError,
     InvalidValueError,
     StoreExistsError,
@@ -38,7 +39,7 @@ from ssdtable.store.manifest import Manifest
 HEAD = "ssdtable.json"
 _NEXT_HEAD = "ssdtable.json.next"
 SNAPSHOTS = "snapshots"
-_LOCK = "writer.lock"
+LOCK = "writer.lock"
 _COMMIT_NAME = re.compile(r"\d{8,}-[0-9a-f]{16}")
 
 PathLike = str | os.PathLike[str]
@@ -59,7 +60,10 @@ class Folder:
         self.work = root / "work"
         self._commits = root / "commits"
         self._scratch = root / "scratch"
+        self._trash = root / "trash"
         self._writer: Lock | None = None
+        self._made_root = self._created = False
+        self._unwanted = False
 
     def holds_store(self) -> bool:
         return self._head_name() is not None
@@ -73,7 +77,7 @@ class Folder:
             if name is None or _COMMIT_NAME.fullmatch(name):
                 return name  # type: ignore[no-any-return]
         except (FileNotFoundError, NotADirectoryError):
-            if (self.root / _LOCK).exists() and self._commits.is_dir():
+            if (self.root / LOCK).exists() and self._commits.is_dir():
                 raise damaged(head, "is missing") from None
             return None
         except (ValueError, KeyError, TypeError):
@@ -87,8 +91,11 @@ class Folder:
             raise StoreNotFoundError(f"there is no store at {self.root}: it {found}")
         return self._commits / name
 
-    def pin_head(self) -> tuple[Commit, Lock]:
+    def pin_head(self, preferred: Path | None = None) -> tuple[Commit, Lock]:
         """The current commit, and a lock that keeps it from being removed."""
+        if preferred:
+            with suppress(OSError):
+                return pin(preferred)
         while True:
             path = self.head_path()
             try:
@@ -103,22 +110,32 @@ class Folder:
     def claim_new(self) -> None:
         """Becomes the writer of a store that has no commit yet."""
         self._check_vacant()
+        self._made_root = not self.root.exists()
         files.make_folder(self.root)
         self._lock()
         self._check_vacant()
+        self._created = True
         self._set_head(None)
         files.remove(self.root / SNAPSHOTS)  # of a copy that was interrupted
         self._clean()
 
-    def claim(self) -> Commit:
-        """Becomes the writer of an existing store. Returns its current commit."""
-        self.head_path()
+    def check_exists(self) -> None:
+        """Raises unless there is a store, whole or damaged."""
+        with suppress(CorruptionError):
+            self.head_path()
+
+    def claim(self) -> None:
+        """Becomes the writer of an existing store, whole or damaged."""
+        self.check_exists()
         self._lock()
-        commit, lock = self.pin_head()
-        lock.release()
-        commit.check()
         self._clean()
-        return commit
+
+    def _last_number(self) -> int:
+        """The highest that a commit's folder has."""
+        return max((int(path.name.split("-")[0]) for path in self._commit_paths()), default=0)
+
+    def _commit_paths(self) -> list[Path]:
+        return [path for path in self._commits.glob("*") if _COMMIT_NAME.fullmatch(path.name)]
 
     def _check_vacant(self) -> None:
         if self.holds_store():
@@ -128,15 +145,20 @@ class Folder:
         if not self.root.is_dir():
             raise StoreExistsError(f"{self.root} is a file; a store needs a new or empty folder")
         for entry in self.root.iterdir():
-            if entry.name not in (_LOCK, _NEXT_HEAD, "lost+found"):
+            if entry.name not in (LOCK, _NEXT_HEAD, "lost+found"):
                 raise StoreExistsError(
                     f"{self.root} is not a store and holds other files, such as {entry.name}; "
                     "a store needs a new or empty folder"
                 )
 
     def _lock(self) -> None:
-        path = self.root / _LOCK
-        path.touch()
+        path = self.root / LOCK
+        try:
+            path.touch()
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EACCES):
+                error.strerror = f"{error.strerror}; to read the store, pass read_only=True"
+            raise
         try:
             self._writer = Lock(path, exclusive=True)
         except BlockingIOError:
@@ -148,28 +170,42 @@ class Folder:
         with suppress(OSError):  # a full disk must not keep the writer from freeing space
             path.write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
 
+    def remove_on_release(self) -> None:
+        """Takes back the store's creation, if it was this object's."""
+        self._unwanted = self._created
+
+    def _remove(self) -> None:
+        self._set_head(None)
+        self._clean()
+        files.remove(self._commits)
+        for name in (HEAD, LOCK):
+            (self.root / name).unlink()
+        if self._made_root:
+            self.root.rmdir()
+
     def release(self) -> None:
         if self._writer:
             with suppress(OSError):  # the next writer cleans up too
-                self._clean()
+                self._remove() if self._unwanted else self._clean()
             self._writer.release()
             self._writer = None
 
     def _clean(self) -> None:
-        files.remove(self.work)
-        files.remove(self._scratch)
+        for folder in (self.work, self._scratch, self._trash):
+            files.remove(folder)
         # If the head's commit is damaged, another may be all that is left.
-        if not self.holds_store() or not Commit.load(self.head_path()).damage():
-            self._remove_old_commits()
+        with suppress(CorruptionError):
+            if not self.holds_store() or not Commit.load(self.head_path()).damage():
+                self._remove_old_commits()
 
     def new_scratch(self) -> Path:
         """An empty folder on the store's disk."""
         self._scratch.mkdir(exist_ok=True)
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def commit(self, number: int, manifest: Manifest, engine: Engine) -> Commit:
+    def commit(self, after: int, manifest: Manifest, engine: Engine) -> Commit:
         """Makes a commit of the engine's rows, and makes it current."""
-        commit_id = secrets.token_hex(8)
+        number, commit_id = max(after, self._last_number()) + 1, secrets.token_hex(8)
         for table in manifest.tables.values():
             table.revision = table.revision or commit_id
         path = self._new_commit_path(number, commit_id)
@@ -201,10 +237,17 @@ class Folder:
 
     def _remove_old_commits(self) -> None:
         current = self._head_name()
-        for path in self._commits.glob("*"):
-            if path.name != current and _COMMIT_NAME.fullmatch(path.name):
+        for path in self._commit_paths():
+            if path.name != current:
                 with suppress(BlockingIOError), Lock(path, exclusive=True):
-                    shutil.rmtree(path)
+                    self.discard(path)
+
+    def discard(self, path: Path) -> None:
+        """Removes a commit or snapshot: at once for those who look, and even on a full disk."""
+        files.remove(self._trash)
+        path.rename(self._trash)
+        files.sync(path.parent)
+        files.remove(self._trash)
 
 
 def pin(path: Path) -> tuple[Commit, Lock]:

@@ -88,6 +88,7 @@ class StoredTable:
             "init_version": init.VERSION,
             "key": f"{self.key:016x}",
             "shard": asdict(table.shard) if table.shard else None,
+            "zero_id": table.zero_id,
             "layouts": [[asdict(f) for f in layout] for layout in self.layouts],
             "optimizer": self.optimizer,
             "step": self.step,
@@ -114,6 +115,7 @@ class StoredTable:
             data["codec"],
             init.KINDS[parameters.pop("kind")](**parameters),
             shard=Shard(**data["shard"]) if data["shard"] else None,
+            zero_id=data["zero_id"],
         )
         progress = data["optimizer"], data["step"], data["revision"]
         return cls(table, data["number"], int(data["key"], 16), layouts, *progress)

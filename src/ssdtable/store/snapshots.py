@@ -71,10 +71,7 @@ class Snapshots:
         except BlockingIOError:
             raise StoreLockedError(f'snapshot "{name}" is being read; close its readers') from None
         with lock:
-            scratch = self._folder.new_scratch()
-            path.rename(scratch / "snapshot")
-            files.sync(self._root)
-            files.remove(scratch)
+            self._folder.discard(path)
 
     def keep_newest(self, count: int) -> None:
         for name in self.names()[:-count]:

@@ -85,6 +85,7 @@ class Store:
                 database.start(None)
             database.commit()
         except BaseException:
+            database.folder.remove_on_release()
             store._release()
             raise
         return store
@@ -105,29 +106,41 @@ class Store:
 
         Args:
             read_only: There may be one writer, and any number of readers beside it.
-            snapshot: Opens this snapshot instead, read-only.
+            snapshot: Opens this snapshot instead. For a writer that is a `restore`, and works even
+                if the last commit is damaged.
             engine: "native" or "rocksdict"; by default the first, if it was built.
             io_memory: Bounds RocksDB's memory and the queues to and from it.
             io_threads: How many reads the native engine keeps in flight.
             keep_snapshots: Taking a snapshot deletes all but this many of the newest.
         """
-        read_only = bool(read_only) or snapshot is not None
-        settings = _settings(engine, io_memory, io_threads, read_only, keep_snapshots)
-        folder = Folder(checked_path(path))
+        settings = _settings(engine, io_memory, io_threads, bool(read_only), keep_snapshots)
+        return cls._open(checked_path(path), settings, snapshot, None)
+
+    @classmethod
+    def _open(
+        cls, root: Path, settings: Settings, snapshot: str | None, preferred: Path | None
+    ) -> Store:
+        """A reader takes the commit at `preferred` if it is still there."""
+        folder = Folder(root)
         database = Database(folder, settings, Manifest(0))
         store = cls(database)
-        store._snapshot = snapshot
         try:
             with storage_errors():
-                if read_only:
-                    commit, database.pin = (
-                        folder.pin_head() if snapshot is None else store._snapshots.pin(snapshot)
-                    )
-                    commit.check()
-                else:
-                    commit = folder.claim()
-                database.head, database.manifest = commit, commit.manifest()
+                folder.check_exists() if settings.read_only else folder.claim()
+                pinned = (
+                    folder.pin_head(preferred)
+                    if snapshot is None
+                    else store._snapshots.pin(snapshot)
+                )
+                commit, database.pin = pinned
+                database.head, database.manifest = commit, commit.check().manifest()
                 database.start(commit)
+                if settings.read_only:
+                    store._snapshot = snapshot
+                else:
+                    database.pin.release()
+                    if snapshot is not None:
+                        database.commit()
         except BaseException:
             store._release()
             raise
@@ -279,6 +292,32 @@ class Store:
             if self._database.changed:
                 self._database.commit()
 
+    def refresh(self) -> bool:
+        """Moves a reader, and its modules, on to the last commit. Returns whether that was new."""
+        database = self._database
+        with database.using(), storage_errors():
+            assert database.head
+            if not self.read_only or self._snapshot is not None:
+                return False
+            commit, pin = database.folder.pin_head()
+            try:
+                if commit.id == database.head.id:
+                    return False
+                database.check_can_switch(commit.check().manifest(), "the last commit")
+                database.switch(commit, pin)
+                database.head = commit
+            finally:
+                if database.pin is not pin:
+                    pin.release()
+            return True
+
+    def compact(self) -> None:
+        """Rewrites the store without its outdated rows. Their disk is free after a commit."""
+        with self._database.using(write=True):
+            self._database.flush()
+            self._database.touch()
+            compaction.compact(self._database.engine, b"", b"\xff" * 12)
+
     def _set_meta(self, meta: Mapping[str, Any] | None) -> None:
         if meta is not None:
             self._database.manifest.meta = _json_copy(meta)
@@ -348,7 +387,14 @@ class Store:
         self.close(commit=error_type is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise StateError("a store cannot be pickled or copied; open it again by its path")
+        """A read-only store opens again, at the same commit while something holds it."""
+        database = self._database
+        if not self.read_only or self.closed or not database.head:
+            raise StateError(
+                "only a store that is open with read_only=True can be pickled or copied; "
+                "pass its path instead"
+            )
+        return Store._open, (self.path, database.settings, self._snapshot, database.head.path)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "read-only" if self.read_only else "writable"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from ssdtable._arguments import integer, label, one_of
+from ssdtable._arguments import INT64_MAX, INT64_MIN, integer, label, one_of
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.store.init import Init, Uniform
 
@@ -59,6 +59,7 @@ class Table:
     init: Init = Uniform(-0.01, 0.01)  # noqa: RUF009 (immutable)
     _: KW_ONLY
     shard: Shard | None = None
+    zero_id: int | None = None  #: the id of a row that starts as zeros, for padding
 
     def __post_init__(self) -> None:
         where = f'of table "{label("table", self.name)}"'
@@ -73,6 +74,9 @@ class Table:
         # Uniform's width is computed in float32, and can be twice its reach.
         if self.init._reach > min(DTYPES[self.dtype].largest, DTYPES["float32"].largest / 2):
             raise InvalidValueError(f"init {where} is {self.init}, which overflows {self.dtype}")
+        if self.zero_id is not None:
+            limits = (INT64_MIN, INT64_MAX) if self.rows is None else (0, self.rows - 1)
+            object.__setattr__(self, "zero_id", integer(f"zero_id {where}", self.zero_id, *limits))
         if not isinstance(self.shard, Shard | None):
             raise InvalidTypeError(f"shard {where} must be a Shard, not {self.shard!r}")
 

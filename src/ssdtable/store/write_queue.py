@@ -16,6 +16,7 @@ from collections import deque
 import numpy as np
 
 from ssdtable import _core
+from ssdtable._interrupts import uninterrupted
 from ssdtable.errors import StorageError
 from ssdtable.store.arrays import Bytes
 from ssdtable.store.engines.protocol import MISSING, Engine, Lengths
@@ -54,14 +55,15 @@ class WriteQueue:
                 self.bytes + size > self.most_bytes or len(self._writes) >= _MOST_WRITES
             ):
                 self._wait()
-            self._check()
+        self._check()
+        with uninterrupted(), self._changed:
             self._writes.append((keys, values))
             self.bytes += size
-        self._writer.submit(self._write_oldest)
+            self._writer.submit(self._write_oldest)
 
-    def drain(self) -> None:
+    def drain(self, keep_bytes: int = 0) -> None:
         with self._changed:
-            while self._writes:
+            while self.bytes > keep_bytes:
                 self._wait()
 
     def close(self) -> None:

@@ -46,7 +46,7 @@ def bulk_load(
         # Input goes straight into files for as long as it ascends, and the rest is sorted.
         ascending, sorter = SstSequence(staging), Sorter(staging.folder, width, chunk_rows)
         done, last_id = 0, None
-        for ids, values in _chunks(table, parts, chunk_rows):
+        for ids, values in _chunks(table, _unlocked(database, parts), chunk_rows):
             follows = last_id is None or ids[0] > last_id
             if not sorter and follows and (ids[:-1] < ids[1:]).all():
                 ascending.add(codec.keys(Addresses.in_table(0, ids)), values)
@@ -74,14 +74,25 @@ def _parts(table: Table, source: Any) -> tuple[Iterable[_Part], int | None]:
                 "grow() the table first"
             )
         return [(range(count), source)], count
-    if isinstance(source, tuple) and len(source) == 2 and hasattr(source[1], "shape"):
-        return [source], source[1].shape[0] if source[1].shape else 0
+    if isinstance(source, tuple) and len(source) == 2 and not isinstance(source[1], tuple):
+        return [source], len(source[1]) if getattr(source[1], "ndim", 0) else None
     if isinstance(source, str | bytes) or not isinstance(source, Iterable):
         raise InvalidTypeError(
             "bulk_load takes an array of rows, a pair (ids, rows) or an iterator of such pairs, "
             f"not {type(source).__name__}"
         )
     return source, None
+
+
+def _unlocked(database: Database, parts: Iterable[_Part]) -> Iterator[_Part]:
+    """Lets go of the store while the source runs, since it may use it from other threads."""
+    source, end = iter(parts), object()
+    while True:
+        with database.unlocked():
+            part: Any = next(source, end)
+        if part is end:
+            return
+        yield part
 
 
 def _converted(table: Table, part: object) -> Iterator[tuple[Ids, Bytes]]:

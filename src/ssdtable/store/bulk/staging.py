@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ssdtable._sizes import MIB
+from ssdtable.errors import StateError
 from ssdtable.store import compaction, files
 from ssdtable.store.arrays import Bytes
 from ssdtable.store.database import Database
@@ -39,10 +40,12 @@ class Staging:
     folder: Path
     # Each batch is ingested whole, and wins over those before it.
     batches: list[list[Path]] = field(default_factory=list)
+    _originals: list[StoredTable] = field(default_factory=list)
 
     def target(self, name: str, *, overwrite: bool) -> StoredTable:
         """What the table will be. A replacement has a new number, so the old rows are no part."""
         old = self.database.manifest[name]
+        self._originals.append(old)
         if not overwrite:
             return old
         return StoredTable(old.table, self.database.manifest.take_number(), old.key)
@@ -51,7 +54,9 @@ class Staging:
         database, engine = self.database, self.database.engine
         database.check()
         database.flush()
-        old = [database.manifest[target.table.name] for target in targets]
+        old = self._originals
+        if any(database.manifest.tables.get(was.table.name) is not was for was in old):
+            raise StateError("the table was replaced, dropped or restored during the bulk call")
         replaced = [was for was, now in zip(old, targets, strict=True) if was is not now]
         with database.changing():
             for batch in filter(None, self.batches):

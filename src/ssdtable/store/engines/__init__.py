@@ -3,10 +3,12 @@
 import functools
 import os
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from ssdtable import _core
 from ssdtable._arguments import one_of
 from ssdtable.errors import InvalidValueError, SsdtableWarning, StateError
 from ssdtable.store.engines.protocol import Engine
@@ -21,6 +23,14 @@ _REMEDY = (
 
 # The process that first wrote through each engine, and so started RocksDB's background threads.
 _writer_pids: dict[str, int] = {}
+
+
+def _after_fork() -> None:
+    if _writer_pids:
+        _core.skip_exit_handlers()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def has_native() -> bool:
@@ -56,3 +66,11 @@ def open_engine(name: str, path: Path, tuning: Tuning, read_only: bool) -> Engin
         )
     engine: Engine = import_module(f"{__name__}.{name}").Engine(path, tuning, read_only)
     return engine
+
+
+def verify(name: str, ssts: list[Path], tuning: Tuning) -> Iterator[tuple[Path, str | None]]:
+    """Yields some SSTs of one RocksDB, each with what is wrong with it, or None.
+
+    It may stop after a damaged one, and raises `CorruptionError` for damage to any other file.
+    """
+    yield from import_module(f"{__name__}.{name}").verify(ssts, tuning)

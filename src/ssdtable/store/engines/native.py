@@ -1,9 +1,11 @@
 """The C++ engine, on the system's RocksDB."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ssdtable import _rocksdb
+from ssdtable.errors import CorruptionError
 from ssdtable.store.engines import tuning as t
 from ssdtable.store.engines.protocol import File, SstWriter
 
@@ -37,6 +39,16 @@ class Engine:
         return [File(*file) for file in self._db.files()]
 
 
+def verify(ssts: list[Path], tuning: t.Tuning) -> Iterator[tuple[Path, str | None]]:
+    for file in ssts:
+        try:
+            _rocksdb.verify_sst(os.fsencode(file), _option_string(_options(tuning)))
+        except CorruptionError as error:
+            yield file, str(error)
+        else:
+            yield file, None
+
+
 def _options(tuning: t.Tuning) -> dict[str, object]:
     return {
         "create_if_missing": True,
@@ -52,7 +64,7 @@ def _options(tuning: t.Tuning) -> dict[str, object]:
         "memtable_whole_key_filtering": True,
         "level_compaction_dynamic_level_bytes": True,
         "level0_file_num_compaction_trigger": t.LEVEL0_FILES,
-        "max_bytes_for_level_base": t.LEVEL0_FILES * tuning.memtable_bytes,
+        "max_bytes_for_level_base": tuning.first_level_bytes,
         "max_bytes_for_level_multiplier": t.LEVEL_MULTIPLIER,
         "target_file_size_base": t.FILE_BYTES,
         "max_background_jobs": t.BACKGROUND_JOBS,

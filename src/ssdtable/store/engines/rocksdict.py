@@ -1,17 +1,18 @@
 """The engine on the rocksdict wheel, for installs that have no RocksDB of their own."""
 
+import os
 import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import rocksdict
 
-from ssdtable.errors import CorruptionError, Error, StateError, StorageError
+from ssdtable.errors import CorruptionError, Error, InvalidValueError, StateError, StorageError
 from ssdtable.store.arrays import Bytes
 from ssdtable.store.engines import tuning as t
 from ssdtable.store.engines.protocol import MISSING, File, Lengths, SstWriter
@@ -23,6 +24,8 @@ class Engine:
     """See `protocol.Engine`. Calls run one at a time, since rocksdict's objects are not shared."""
 
     def __init__(self, path: Path, tuning: t.Tuning, read_only: bool) -> None:
+        if str(path) != os.fsencode(path).decode(errors="replace"):
+            raise InvalidValueError(f"the rocksdict engine needs a UTF-8 path, not {str(path)!r}")
         self._lock = threading.RLock()
         self._tuning = tuning
         options = _options(tuning)
@@ -146,6 +149,24 @@ class Engine:
                 shutil.rmtree(self._opened, ignore_errors=True)
 
 
+def verify(ssts: list[Path], tuning: t.Tuning) -> Iterator[tuple[Path, str | None]]:
+    """rocksdict cannot read one file, so this reads all rows. Damaged filters go unseen."""
+    try:
+        with closing(Engine(ssts[0].parent, tuning, read_only=True)) as engine, engine._use() as db:
+            cursor = db.iter()
+            cursor.seek_to_first()
+            while cursor.valid():
+                cursor.next()
+            cursor.status()
+    except CorruptionError as error:
+        damaged = [file for file in ssts if file.name in str(error)]
+        if not damaged:
+            raise
+        yield damaged[0], str(error)
+    else:
+        yield from ((file, None) for file in ssts)
+
+
 class _SstWriter:
     def __init__(self, options: rocksdict.Options, path: Path) -> None:
         self._writer = rocksdict.SstFileWriter(options)
@@ -214,7 +235,7 @@ def _options(tuning: t.Tuning, filters: bool = True) -> rocksdict.Options:
     options.set_max_write_buffer_number(2)
     options.set_level_compaction_dynamic_level_bytes(True)
     options.set_level_zero_file_num_compaction_trigger(t.LEVEL0_FILES)
-    options.set_max_bytes_for_level_base(t.LEVEL0_FILES * tuning.memtable_bytes)
+    options.set_max_bytes_for_level_base(tuning.first_level_bytes)
     options.set_max_bytes_for_level_multiplier(t.LEVEL_MULTIPLIER)
     options.set_target_file_size_base(t.FILE_BYTES)
     options.set_max_background_jobs(t.BACKGROUND_JOBS)

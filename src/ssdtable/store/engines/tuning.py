@@ -8,8 +8,9 @@ from ssdtable._sizes import KIB, MIB
 MIN_IO_MEMORY = 8 * MIB
 
 LAST_LEVEL = 6
-LEVEL_MULTIPLIER = 10
-LEVEL0_FILES = 4
+# Levels that grow slowly trade space for less rewriting: see docs/performance.md.
+LEVEL_MULTIPLIER = 3
+LEVEL0_FILES = 6
 BACKGROUND_JOBS = 3
 BLOCK_BYTES = 4 * KIB
 BLOOM_BITS_PER_KEY = 10
@@ -36,6 +37,11 @@ class Tuning:
     def memtable_bytes(self) -> int:
         """Of each of two."""
         return self.io_memory * 3 // 16
+
+    @property
+    def first_level_bytes(self) -> int:
+        """At most; RocksDB sizes levels back from the last."""
+        return 16 * self.memtable_bytes
 
     @property
     def block_cache_bytes(self) -> int:

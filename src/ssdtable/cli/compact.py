@@ -1,0 +1,23 @@
+"""`ssdtable compact`."""
+
+from argparse import Namespace
+
+from ssdtable._sizes import format_size
+from ssdtable.cli.display import status_line
+from ssdtable.store.store import Store
+
+
+def run(arguments: Namespace) -> int:
+    with Store.open(arguments.store) as store, status_line() as announce:
+        announce("Compacting")
+        before = _size(store)
+        store.compact()
+        after, snapshots = _size(store), store.snapshots
+    print(f"Compacted {before} to {after}.")
+    if snapshots:
+        print("Snapshots keep the files that they had, until they are deleted.")
+    return 0
+
+
+def _size(store: Store) -> str:
+    return format_size(sum(file.size_bytes for file in store._database.engine.files()))

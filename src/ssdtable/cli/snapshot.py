@@ -1,0 +1,41 @@
+"""`ssdtable snapshot`."""
+
+from argparse import Namespace
+
+from ssdtable.cli.display import print_json, status_line
+from ssdtable.cli.info import print_snapshots
+from ssdtable.store.description import describe_snapshots
+from ssdtable.store.folder import Folder, checked_path
+from ssdtable.store.snapshots import Snapshots
+from ssdtable.store.store import Store
+
+
+def run(arguments: Namespace) -> int:
+    # All but `create` work on a store whose last commit is damaged.
+    path = checked_path(arguments.store)
+    folder = Folder(path)
+    if arguments.action == "list":
+        folder.check_exists()
+        snapshots = describe_snapshots(Snapshots(folder))
+        (print_json if arguments.json else print_snapshots)(snapshots)
+    elif arguments.action == "create":
+        with Store.open(path) as store:
+            store.snapshot(arguments.name)
+        print(f'Took snapshot "{arguments.name}".')
+    elif arguments.action == "restore":
+        Store.open(path, snapshot=arguments.name).close()
+        print(f'Restored snapshot "{arguments.name}".')
+    elif arguments.action == "delete":
+        # Without opening RocksDB, which needs some free space.
+        try:
+            folder.claim()
+            Snapshots(folder).delete(arguments.name)
+        finally:
+            folder.release()
+        print(f'Deleted snapshot "{arguments.name}".')
+    else:
+        with Store.open(path, True, snapshot=arguments.name) as store, status_line() as announce:
+            announce("Copying")
+            store.copy_snapshot(arguments.name, arguments.destination)
+        print(f'Copied snapshot "{arguments.name}" to a new store at {arguments.destination}.')
+    return 0

@@ -1,0 +1,98 @@
+"""Returns some of a store's tables to their state in a snapshot, which may be another store's.
+
+Going back to a whole snapshot takes hard links and no time, but moves every table. A model loads
+its modules one by one, so their requests gather: as soon as they cover every table that differs,
+the whole store switches. If the store is used before that, the tables asked for are copied.
+"""
+
+from dataclasses import replace
+
+from ssdtable._arguments import INT64_MAX, INT64_MIN
+from ssdtable._sizes import MIB
+from ssdtable.store import access, engines
+from ssdtable.store.bulk.staging import SstSequence, Staging, staged
+from ssdtable.store.codec import Addresses, Codec
+from ssdtable.store.commit import ROWS, Commit
+from ssdtable.store.database import Database
+from ssdtable.store.engines.protocol import Engine
+from ssdtable.store.engines.tuning import MIN_IO_MEMORY
+from ssdtable.store.files import storage_errors
+from ssdtable.store.locks import Lock
+from ssdtable.store.manifest import StoredTable
+
+_CHUNK_BYTES = 4 * MIB
+
+
+def restore_tables(database: Database, snapshot: Commit, pin: Lock, names: dict[str, str]) -> None:
+    """`names` maps tables here to the snapshot's, of the same shapes. This takes `pin` over."""
+    request = database.deferred
+    if isinstance(request, _Request) and request.snapshot.id == snapshot.id:
+        pin.release()
+    else:
+        try:
+            database.check(write=True)
+        except BaseException:
+            pin.release()
+            raise
+        request = database.deferred = _Request(database, snapshot, pin)
+    request.names.update(names)
+    if request.covers_every_difference():
+        database.deferred = None
+        with request.pin:
+            database.switch(snapshot)
+        database.touch()
+
+
+class _Request:
+    """Implements `database.Deferred`."""
+
+    def __init__(self, database: Database, snapshot: Commit, pin: Lock) -> None:
+        self._database = database
+        self._theirs = snapshot.manifest().tables
+        self.snapshot = snapshot
+        self.pin = pin
+        self.names: dict[str, str] = {}
+
+    def covers_every_difference(self) -> bool:
+        ours = self._database.manifest.tables
+        return ours.keys() == self._theirs.keys() and all(
+            self.names[name] == name if name in self.names else ours[name].revision == t.revision
+            for name, t in self._theirs.items()
+        )
+
+    def cancel(self) -> None:
+        self.pin.release()
+
+    def run(self) -> None:
+        database = self._database
+        tuning = replace(database.tuning, io_memory=MIN_IO_MEMORY)
+        with storage_errors():
+            path = self.snapshot.path / ROWS
+            source = engines.open_engine(database.settings.engine, path, tuning, read_only=True)
+        try:
+            with staged(database) as staging:
+                pairs = self.names.items()
+                staging.finish([_copy(source, self._theirs[t], staging, n) for n, t in pairs])
+        finally:
+            source.close()
+        self.pin.release()
+
+
+def _copy(engine: Engine, source: StoredTable, staging: Staging, name: str) -> StoredTable:
+    target = staging.target(name, overwrite=True)
+    target.table, target.key = replace(source.table, name=name), source.key
+    if source.optimizer:
+        target.train_with(source.optimizer, source.fields)
+    target.step = source.step
+    reader, writer = Codec([source], source.fields), Codec([target], source.fields)
+    files, first_id = SstSequence(staging), INT64_MIN
+    while first_id <= INT64_MAX:
+        most = max(1, _CHUNK_BYTES // (reader.widest_value + 32))
+        ids, records = access.scan_from(engine, source, reader, first_id, most)
+        if len(ids) == 0:
+            break
+        addresses = Addresses.in_table(0, ids)
+        files.add(writer.keys(addresses), writer.encode(addresses, records))
+        first_id = int(ids[-1]) + 1
+    files.finish()
+    return target

@@ -1,0 +1,89 @@
+"""Reads every checksum of a store's last commit and snapshots."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ssdtable.errors import CorruptionError, NotFoundError, StorageError
+from ssdtable.store import engines
+from ssdtable.store.bulk.staging import Progress
+from ssdtable.store.commit import Commit
+from ssdtable.store.engines.tuning import MIN_IO_MEMORY, Tuning
+from ssdtable.store.files import has_direct_io, storage_errors
+from ssdtable.store.folder import Folder, PathLike, checked_path
+from ssdtable.store.locks import Lock
+from ssdtable.store.snapshots import Snapshots
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is damaged, as messages that name the file. An empty list means whole."""
+
+    commit: list[str]
+    snapshots: dict[str, list[str]]  # oldest first
+
+    @property
+    def whole(self) -> bool:
+        return not (self.commit or any(self.snapshots.values()))
+
+
+def verify(path: PathLike, engine: str | None, progress: Progress | None = None) -> Verdict:
+    folder = Folder(checked_path(path))
+    snapshots = Snapshots(folder)
+    with storage_errors():
+        folder.check_exists()
+        reader = _Reader(folder, engines.choose(engine), progress)
+        verdict = Verdict(reader.damage(folder.pin_head), {})
+        for name in snapshots.names():
+            with suppress(NotFoundError):  # a writer has just deleted it
+                verdict.snapshots[name] = reader.damage(partial(snapshots.pin, name))
+    return verdict
+
+
+class _Reader:
+    """Commits share most of their SSTs by hard link, and each is read once."""
+
+    def __init__(self, folder: Folder, engine: str, progress: Progress | None) -> None:
+        self._engine = engine
+        self._progress = progress
+        self._results: dict[tuple[int, int, int], str | None] = {}
+        self._done = 0
+        identities = set()
+        for file in folder.root.glob("*/*/*/*.sst"):
+            with suppress(FileNotFoundError):
+                identities.add(_identity(file))
+        self._total = sum(size for _, _, size in identities)
+
+    def damage(self, pin: Callable[[], tuple[Commit, Lock]]) -> list[str]:
+        try:
+            commit, lock = pin()
+        except CorruptionError as error:
+            return [str(error)]
+        with lock:
+            found = commit.damage()
+            ssts = {file: _identity(file) for file in commit.ssts if file not in found}
+            unread = [file for file, identity in ssts.items() if identity not in self._results]
+            if unread:
+                try:
+                    self._read(unread)
+                except StorageError as error:
+                    found[commit.path] = f"cannot be read ({error})"
+            for file, identity in ssts.items():
+                if problem := self._results.get(identity):
+                    found[file] = f"fails its checksums ({problem})"
+        return [f"{file} {problem}" for file, problem in found.items()]
+
+    def _read(self, files: list[Path]) -> None:
+        tuning = Tuning(4 * MIN_IO_MEMORY, 1, has_direct_io(files[0]))
+        for file, problem in engines.verify(self._engine, files, tuning):
+            self._results[identity := _identity(file)] = problem
+            self._done += identity[-1]
+            if self._progress:
+                self._progress(self._done, max(self._done, self._total))
+
+
+def _identity(file: Path) -> tuple[int, int, int]:
+    status = file.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size

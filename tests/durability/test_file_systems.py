@@ -1,0 +1,175 @@
+"""Disks that are full, read-only or unusual. Mounts are in a namespace that only the test sees."""
+
+import os
+import resource
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ssdtable import Store, Table
+from ssdtable.errors import StorageError
+from tests.support import history
+from tests.support.processes import command, run
+
+
+def run_mounted(mount, folder, code, *arguments):
+    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or run([*unshare, mount, folder], check=False).returncode:
+        pytest.skip("this system does not let a process make its own mounts")
+    return run([*unshare, f'{mount} && exec "$@"', folder, *command(code, folder, *arguments)])
+
+
+def test_a_full_disk(tmp_path, engine):
+    code = """
+        import shutil, sys
+        from pathlib import Path
+        import ssdtable
+        from ssdtable import cli
+        from tests.support import history
+        folder, engine = Path(sys.argv[1]), sys.argv[2]
+        path, filler, news = folder / "store", folder / "filler", []
+        history.create(path, engine)
+
+        def fill(spare):
+            filler.write_bytes(bytes(shutil.disk_usage(folder).free - spare))
+
+        for spare in (0, 8 << 10, 40 << 10, 700 << 10, 3 << 20):
+            for move in ("train", "commit", "snapshot", "restore", "load", "compact"):
+                writer = history.Writer(path, engine, len(news), lambda *each: news.append(each))
+                for warmup in ("train", "snapshot", "train"):
+                    writer.move(warmup)
+                fill(spare)
+                try:
+                    for _ in range(3 if spare > 1 << 20 else 999):
+                        writer.move("train")
+                        writer.move(move)
+                    assert spare > 1 << 20 or move == "restore", "the disk never filled"
+                except ssdtable.Error as error:
+                    assert "No space left" in str(error) or "of disk" in str(error), error
+                writer.store.close(commit=False)
+                digests = [value for kind, value in news if kind == "acknowledged"][-1:]
+                digests += [value for kind, value in news if kind == "begun"][-1:]
+                history.check(path, engine, digests)
+                filler.unlink()
+
+        with ssdtable.Store.open(path) as store:
+            name = store.snapshots[0]
+        fill(0)
+        assert cli.main(["snapshot", str(path), "delete", name]) == 0
+    """
+    run_mounted('mount -t tmpfs -o size=48m tmpfs "$0"', tmp_path, code, engine)
+
+
+def test_a_failed_write_in_a_background_flush(path, engine):
+    current = history.create(path, engine)
+    writer = history.Writer(path, engine, 0, lambda *news: None)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def train():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+        try:
+            for _ in range(1000):
+                writer.train()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with pytest.raises((StorageError, RuntimeError), match=r"\.sst"):
+        train()
+    with pytest.raises(RuntimeError, match="open it again"):
+        writer.store.close()
+    history.check(path, engine, {current}, read_only=False)
+
+
+WORK = """
+    import sys
+    from pathlib import Path
+    from ssdtable.store.verification import verify
+    from tests.support import history
+    path, engine = Path(sys.argv[1], "store"), sys.argv[2]
+    history.create(path, engine)
+    writer = history.Writer(path, engine, 0, lambda *news: None)
+    for move in ("train", "snapshot", "load", "compact", "restore", "train", "commit"):
+        writer.move(move)
+    print(writer.store._database.tuning.direct_io)
+    writer.store.close()
+    history.check(path, engine, {history.digest(writer.copy)})
+    assert verify(path, engine).whole
+"""
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "ramfs"])
+def test_a_file_system_in_memory(tmp_path, engine, kind):
+    done = run_mounted(f'mount -t {kind} {kind} "$0"', tmp_path, WORK, engine)
+    assert kind == "tmpfs" or done.stdout == "False\n"  # tmpfs takes O_DIRECT from Linux 6.6 on
+
+
+def test_a_read_only_folder(tmp_path, engine):
+    current = history.create(tmp_path / "store", engine)
+    code = """
+        import sys, pytest, ssdtable
+        from ssdtable.store.verification import verify
+        from tests.support import history
+        path, engine = sys.argv[1] + "/store", sys.argv[2]
+        history.check(path, engine, sys.argv[3:])
+        assert verify(path, engine).whole
+        with pytest.raises(ssdtable.Error, match="Read-only file system.*read_only=True"):
+            ssdtable.Store.open(path, engine=engine)
+        with pytest.raises(ssdtable.Error, match="Read-only file system"):
+            ssdtable.Store.create(path + "2", engine=engine)
+    """
+    mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0"'
+    run_mounted(mount, tmp_path, code, engine, current)
+
+
+@pytest.mark.parametrize("name", ["mes modèles (été)", "a;b={c}*[d]", os.fsdecode(b"caf\xe9")])
+def test_an_unusual_path(tmp_path, engine, name):
+    path = tmp_path / name / "store"
+    if engine == "rocksdict" and not name.isprintable():
+        with pytest.raises(ValueError, match="UTF-8"):
+            Store.create(path, engine=engine)
+        return
+    with Store.create(path, [Table("t", 9, 2)], engine=engine) as store:
+        store.bulk_load("t", np.ones((9, 2)))
+        store.snapshot("s")
+    with Store.open(path, True, snapshot="s", engine=engine) as store:
+        assert store.read("t", 8).tolist() == [1, 1]
+
+
+def test_a_store_of_more_files_than_the_process_may_open(path, engine):
+    code = """
+        import resource, sys
+        import numpy as np
+        from ssdtable import Store, Table
+        from ssdtable.store import compaction
+        from ssdtable.store.bulk import staging
+        from ssdtable.store.verification import verify
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        staging._FILE_ROWS, compaction._SMALL_FILE_BYTES = 20, 0
+        path, engine = sys.argv[1:]
+        rows = np.arange(8000, dtype=np.float32)[:, None]
+        with Store.create(path, [Table("t", 8000, 1)], engine=engine) as store:
+            store.bulk_load("t", rows)
+            store.snapshot("s")
+            assert len(store._database.engine.files()) == 400
+            store.restore("s")
+            assert (store.read("t", range(8000)) == rows).all()
+        assert verify(path, engine).whole
+    """
+    run(command(code, path, engine))
+
+
+def test_a_snapshot_is_copied_to_another_disk(path, engine):
+    history.create(path, engine)
+    writer = history.Writer(path, engine, 0, lambda *news: None)
+    for move in ("train", "snapshot"):
+        writer.move(move)
+    expected, (name,) = history.digest(writer.copy), writer.store.snapshots
+    writer.move("train")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        writer.store.copy_snapshot(name, other)
+        writer.store.close()
+        shutil.rmtree(path)
+        history.check(Path(other), engine, {expected}, name, read_only=False)
