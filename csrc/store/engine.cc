@@ -1,5 +1,6 @@
 #include "store/engine.h"
 
+#include <rocksdb/cache.h>
 #include <rocksdb/convenience.h>
 #include <rocksdb/sst_file_reader.h>
 #include <rocksdb/table.h>
@@ -19,6 +20,9 @@ namespace {
 // another, so the rest of the disk's queue depth comes from threads.
 constexpr int64_t kFewestKeysPerTask = 4;
 constexpr int64_t kMostKeysPerTask = 32;
+// Caching a data block costs a copy and an eviction, and it is seldom read again. Indexes and
+// filters come in by the same switch, but are wanted so often that some tasks are enough.
+constexpr int64_t kTasksPerCacheFill = 8;
 
 void check(const rocksdb::Status& status) {
   if (!status.ok()) fail(status.IsCorruption() ? kCorruption : kStorage, status.ToString());
@@ -40,18 +44,16 @@ rocksdb::Options parse(const std::string& text) {
   return options;
 }
 
+const rocksdb::BlockBasedTableOptions& table_options(const rocksdb::Options& options) {
+  return *options.table_factory->GetOptions<rocksdb::BlockBasedTableOptions>();
+}
+
 rocksdb::Options sst_options(const Engine& engine, bool dense) {
   rocksdb::Options options = engine.options();
-  auto table = *options.table_factory->GetOptions<rocksdb::BlockBasedTableOptions>();
+  rocksdb::BlockBasedTableOptions table = table_options(options);
   if (dense) table.filter_policy = nullptr;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   return options;
-}
-
-rocksdb::EnvOptions file_options(const rocksdb::Options& options) {
-  rocksdb::EnvOptions file(options);
-  file.use_direct_writes = options.use_direct_io_for_flush_and_compaction;
-  return file;
 }
 
 }  // namespace
@@ -87,15 +89,21 @@ void Engine::get(ConstBytes keys, Bytes values, int32_t* lengths) {
   std::erase_if(order, [&](int64_t i) { return lengths[i] != kMissing; });
   const int64_t count = std::ssize(order);
   const int64_t per_task = std::clamp(count / io_threads_, kFewestKeysPerTask, kMostKeysPerTask);
-  readers_.run((count + per_task - 1) / per_task, io_threads_, [&](int64_t task) {
+  const int64_t tasks = (count + per_task - 1) / per_task;
+  const int64_t first_task = tasks_run_.fetch_add(tasks);
+  rocksdb::Cache& cache = *table_options(options_).block_cache;
+  const bool cache_has_room = cache.GetUsage() < cache.GetCapacity() / 8 * 7;
+  readers_.run(tasks, io_threads_, [&](int64_t task) {
     const int64_t* rows = order.data() + task * per_task;
     const int64_t size = std::min(per_task, count - task * per_task);
     std::array<rocksdb::Slice, kMostKeysPerTask> wanted;
     std::array<rocksdb::PinnableSlice, kMostKeysPerTask> found;
     std::array<rocksdb::Status, kMostKeysPerTask> statuses;
     for (int64_t i = 0; i < size; ++i) wanted[i] = slice(keys, rows[i]);
-    db_->MultiGet(rocksdb::ReadOptions(), db_->DefaultColumnFamily(), size, wanted.data(),
-                  found.data(), statuses.data(), /*sorted_input=*/true);
+    rocksdb::ReadOptions options;
+    options.fill_cache = cache_has_room || (first_task + task) % kTasksPerCacheFill == 0;
+    db_->MultiGet(options, db_->DefaultColumnFamily(), size, wanted.data(), found.data(),
+                  statuses.data(), /*sorted_input=*/true);
     for (int64_t i = 0; i < size; ++i) {
       if (statuses[i].IsNotFound()) continue;
       check(statuses[i]);
@@ -206,7 +214,7 @@ void verify_sst(const std::string& path, const std::string& options) {
 }
 
 SstWriter::SstWriter(const Engine& engine, const std::string& path, bool dense)
-    : options_(sst_options(engine, dense)), writer_(file_options(options_), options_) {
+    : options_(sst_options(engine, dense)), writer_(rocksdb::EnvOptions(options_), options_) {
   check(writer_.Open(path));
 }
 

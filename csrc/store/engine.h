@@ -7,6 +7,7 @@
 #include <rocksdb/db.h>
 #include <rocksdb/sst_file_writer.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <shared_mutex>
@@ -50,6 +51,7 @@ class Engine {
   rocksdb::Options options_;
   int io_threads_;
   ThreadPool readers_;
+  std::atomic<int64_t> tasks_run_ = 0;
   std::shared_mutex open_;
   std::unique_ptr<rocksdb::DB> db_;
 };

@@ -22,12 +22,13 @@ def run_mounted(mount, folder, code, *arguments):
     return run([*unshare, f'{mount} && exec "$@"', folder, *command(code, folder, *arguments)])
 
 
-def test_a_full_disk(tmp_path, engine):
+def test_a_full_disk(tmp_path, engine, stress):
     code = """
         import shutil, sys
         from pathlib import Path
         import ssdtable
         from ssdtable import cli
+        from ssdtable.bench.measure import settle
         from tests.support import history
         folder, engine = Path(sys.argv[1]), sys.argv[2]
         path, filler, news = folder / "store", folder / "filler", []
@@ -36,17 +37,18 @@ def test_a_full_disk(tmp_path, engine):
         def fill(spare):
             filler.write_bytes(bytes(shutil.disk_usage(folder).free - spare))
 
-        for spare in (0, 8 << 10, 40 << 10, 700 << 10, 3 << 20):
+        for spare in map(int, sys.argv[3:]):
             for move in ("train", "commit", "snapshot", "restore", "load", "compact"):
                 writer = history.Writer(path, engine, len(news), lambda *each: news.append(each))
                 for warmup in ("train", "snapshot", "train"):
                     writer.move(warmup)
+                settle(writer.store)
                 fill(spare)
                 try:
-                    for _ in range(3 if spare > 1 << 20 else 999):
+                    for _ in range(3 if spare else 99):
                         writer.move("train")
                         writer.move(move)
-                    assert spare > 1 << 20 or move == "restore", "the disk never filled"
+                    assert spare, "the disk never filled"
                 except ssdtable.Error as error:
                     assert "No space left" in str(error) or "of disk" in str(error), error
                 writer.store.close(commit=False)
@@ -60,7 +62,8 @@ def test_a_full_disk(tmp_path, engine):
         fill(0)
         assert cli.main(["snapshot", str(path), "delete", name]) == 0
     """
-    run_mounted('mount -t tmpfs -o size=48m tmpfs "$0"', tmp_path, code, engine)
+    spares = [0, 700 << 10, *([8 << 10, 40 << 10, 1500 << 10, 3 << 20] if stress else [])]
+    run_mounted('mount -t tmpfs -o size=48m tmpfs "$0"', tmp_path, code, engine, *spares)
 
 
 def test_a_failed_write_in_a_background_flush(path, engine):

@@ -105,15 +105,15 @@ if __name__ == "__main__":
     reader = ssdtable.Store.open(path, True, engine=engine)
     for loader in (load(reader, "spawn"), load(reader, "fork", worker_init_fn=reopen)):
         assert torch.cat(list(loader)).flatten().tolist() == [2] * 8
+    module(torch.tensor([0])).sum().neg().backward()
+    if (child := os.fork()) == 0:
+        module.close()
+        sys.exit(0)  # with every destructor and exit handler
+    print(os.waitpid(child, 0)[1])
     try:
         list(load(module.store, "fork"))
     except ssdtable.Error as error:
         print("forked process" in str(error), flush=True)
-    module(torch.tensor([0])).sum().neg().backward()
-    if os.fork() == 0:
-        module.close()
-        sys.exit(0)  # with every destructor and exit handler
-    print(os.wait()[1])
     module.close()
     reader.refresh()
     print(reader.read("weight", 0)[0])
@@ -123,7 +123,7 @@ if __name__ == "__main__":
 def test_fork_and_spawn_workers(tmp_path, path, engine):
     (tmp_path / "loaders.py").write_text(LOADERS)
     done = run([command("")[0], tmp_path / "loaders.py", path, engine])
-    assert done.stdout.split() == ["True", "0", "3.0"]
+    assert done.stdout.split() == ["0", "True", "3.0"]
     assert "uncommitted" not in done.stderr
 
 

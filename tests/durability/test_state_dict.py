@@ -24,7 +24,7 @@ TRAIN = """
         options = {"store": store, "optimizer": sparse, "cache": "24kB", "seed": len(str(path))}
         model = torch.nn.ModuleDict({
             "users": ssdtable.Embedding(None, 8, name="users", dtype=torch.bfloat16, **options),
-            "items": ssdtable.EmbeddingBag(500, 8, name="items", **options),
+            "films": ssdtable.EmbeddingBag(500, 8, name="items", **options),
             "head": torch.nn.Linear(8, 1),
         })
         optimizer = combine(sparse, torch.optim.Adam(ssdtable.dense_parameters(model)))
@@ -36,7 +36,7 @@ TRAIN = """
         for epoch in range(resume + 1, 5):
             generator = torch.Generator().manual_seed(epoch)
             for ids in torch.randint(500, (10, 16, 4), generator=generator):
-                model.head(model.users(ids[:, 0]) * model["items"](ids)).square().sum().backward()
+                model.head(model.users(ids[:, 0]) * model.films(ids)).square().sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
             scheduler.step()

@@ -10,10 +10,6 @@ from ssdtable.kernels import available
 from tests.support.programs import OPTIMIZERS, Fbgemm, Torch, play, play_ours, programs
 from tests.support.stores import Unruly, engines_wrapped, same_bits
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Sparse invariant checks", "ignore::DeprecationWarning:fbgemm_gpu"
-)
-
 EXTRAS = (
     {},
     {"weight_decay": 0.1},

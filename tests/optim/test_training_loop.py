@@ -52,7 +52,7 @@ def accumulation(model, optimizer):
 def scaling_with_a_skipped_step(model, optimizer):
     scaler = torch.amp.GradScaler("cpu")
     for step in range(6):
-        scaler.scale(loss(model, step) * {1: torch.inf, 3: torch.nan}.get(step, 1)).backward()
+        scaler.scale(loss(model, step % 4) * {1: torch.inf, 3: torch.nan}.get(step, 1)).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad(set_to_none=step < 2)

@@ -66,7 +66,7 @@ def zipf_ranks(rng: np.random.Generator, rows: int, skew: float, size: int) -> I
     power = (1 - skew) or 1e-9
     start, stop = (len(head) + 0.5) ** power, (rows + 0.5) ** power
     drawn = rng.random(size) * (head[-1] + (stop - start) / power)
-    ranks = head.searchsorted(drawn)
+    ranks: Ids = head.searchsorted(drawn)
     far = ranks == len(head)
     ranks[far] = (start + (drawn[far] - head[-1]) * power) ** (1 / power) - 0.5
     return np.minimum(ranks, rows - 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -126,7 +126,7 @@ class TableModule(torch.nn.Module):
 
         def upcoming(batch: _T) -> Batch:
             inputs = ids(batch) if ids else batch
-            return self._upcoming(*(inputs if _is_arguments(inputs) else (inputs,)))
+            return self._upcoming(*_arguments(inputs))
 
         return Lookahead(loader, depth, upcoming, self._groups)
 
@@ -207,9 +207,11 @@ class TableModule(torch.nn.Module):
         )
 
 
-def _is_arguments(inputs: object) -> bool:
+def _arguments(inputs: object) -> Sequence[object]:
     """A DataLoader turns tuples into lists, but a list of plain numbers is ids."""
-    return isinstance(inputs, tuple | list) and bool(inputs) and hasattr(inputs[0], "__len__")
+    if isinstance(inputs, tuple | list) and inputs and hasattr(inputs[0], "__len__"):
+        return inputs
+    return [inputs]
 
 
 def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:

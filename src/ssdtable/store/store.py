@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import shutil
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from ssdtable._arguments import INT64_MIN, integer
 from ssdtable._sizes import Size, parse_size
-from ssdtable.errors import InvalidTypeError, InvalidValueError, SsdtableWarning, StateError
-from ssdtable.store import access, compaction, engines
+from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
+from ssdtable.store import access, compaction, opening
 from ssdtable.store.bulk.init import bulk_init
 from ssdtable.store.bulk.load import bulk_load
 from ssdtable.store.copying import copy_snapshot
 from ssdtable.store.database import Database, Settings
-from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import storage_errors
 from ssdtable.store.folder import Folder, PathLike, checked_path
 from ssdtable.store.manifest import Manifest
@@ -53,7 +50,7 @@ class Store:
         self._snapshots = Snapshots(database.folder)
         self._snapshot: str | None = None
         self._temporary = temporary
-        self._finalizer = weakref.finalize(self, _abandon, database, temporary)
+        self._finalizer = weakref.finalize(self, opening.abandon, database, temporary)
 
     @classmethod
     def create(
@@ -71,7 +68,7 @@ class Store:
 
         `seed` and a table's name decide its initial rows. The other arguments are as for `open`.
         """
-        settings = _settings(engine, io_memory, io_threads, False, keep_snapshots)
+        settings = opening.checked_settings(engine, io_memory, io_threads, False, keep_snapshots)
         manifest = Manifest(checked_seed(seed))
         for table in table_list(tables):
             manifest.add(table)
@@ -79,15 +76,7 @@ class Store:
             root = checked_path(tempfile.mkdtemp(prefix="ssdtable-") if path is None else path)
         database = Database(Folder(root), settings, manifest)
         store = cls(database, temporary=path is None)
-        try:
-            with storage_errors():
-                database.folder.claim_new()
-                database.start(None)
-            database.commit()
-        except BaseException:
-            database.folder.remove_on_release()
-            store._release()
-            raise
+        opening.create(database)
         return store
 
     @classmethod
@@ -110,40 +99,21 @@ class Store:
                 if the last commit is damaged.
             engine: "native" or "rocksdict"; by default the first, if it was built.
             io_memory: Bounds RocksDB's memory and the queues to and from it.
-            io_threads: How many reads the native engine keeps in flight.
+            io_threads: The native engine's threads for reading.
             keep_snapshots: Taking a snapshot deletes all but this many of the newest.
         """
-        settings = _settings(engine, io_memory, io_threads, bool(read_only), keep_snapshots)
+        settings = opening.checked_settings(
+            engine, io_memory, io_threads, read_only, keep_snapshots
+        )
         return cls._open(checked_path(path), settings, snapshot, None)
 
     @classmethod
     def _open(
         cls, root: Path, settings: Settings, snapshot: str | None, preferred: Path | None
     ) -> Store:
-        """A reader takes the commit at `preferred` if it is still there."""
-        folder = Folder(root)
-        database = Database(folder, settings, Manifest(0))
-        store = cls(database)
-        try:
-            with storage_errors():
-                folder.check_exists() if settings.read_only else folder.claim()
-                pinned = (
-                    folder.pin_head(preferred)
-                    if snapshot is None
-                    else store._snapshots.pin(snapshot)
-                )
-                commit, database.pin = pinned
-                database.head, database.manifest = commit, commit.check().manifest()
-                database.start(commit)
-                if settings.read_only:
-                    store._snapshot = snapshot
-                else:
-                    database.pin.release()
-                    if snapshot is not None:
-                        database.commit()
-        except BaseException:
-            store._release()
-            raise
+        store = cls(Database(Folder(root), settings, Manifest(0)))
+        opening.open_existing(store._database, snapshot, preferred)
+        store._snapshot = snapshot if settings.read_only else None
         return store
 
     @property
@@ -374,11 +344,8 @@ class Store:
                 if commit and not self.read_only and not self._temporary:
                     self.commit()
             finally:
-                self._release()
-
-    def _release(self) -> None:
-        self._database.changed = False
-        self._finalizer()
+                database.changed = False  # what is left was given up on purpose
+                self._finalizer()
 
     def __enter__(self) -> Store:
         return self
@@ -405,18 +372,6 @@ def checked_seed(seed: int) -> int:
     return integer("seed", seed, INT64_MIN, 2**64 - 1)
 
 
-def _settings(
-    engine: str | None, io_memory: Size, io_threads: int, read_only: bool, keep: int | None
-) -> Settings:
-    return Settings(
-        engines.choose(engine),
-        parse_size("io_memory", io_memory, MIN_IO_MEMORY),
-        integer("io_threads", io_threads, 1, 1024),
-        read_only,
-        None if keep is None else integer("keep_snapshots", keep, 1),
-    )
-
-
 def _check_callback(progress: object) -> None:
     if progress is not None and not callable(progress):
         raise InvalidTypeError(f"progress must be a function of (done, total), not {progress!r}")
@@ -429,21 +384,3 @@ def _json_copy(meta: Mapping[str, Any]) -> dict[str, Any]:
         return dict(json.loads(json.dumps(dict(meta))))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidTypeError(f"meta cannot be stored as JSON: {error}") from None
-
-
-def _abandon(database: Database, temporary: bool) -> None:
-    """Closes without a commit: on request, when the store is collected, or at exit."""
-    if database.inherited:
-        return
-    with database.lock:
-        database.close()
-    if temporary:
-        shutil.rmtree(database.folder.root, ignore_errors=True)
-    elif database.changed:
-        lost = f"{database.steps} uncommitted steps" if database.steps else "uncommitted changes"
-        warnings.warn(
-            f"the store at {database.folder.root} was not closed, so its {lost} are rolled back; "
-            "call commit() or close()",
-            SsdtableWarning,
-            stacklevel=1,
-        )

@@ -54,7 +54,6 @@ def _options(tuning: t.Tuning) -> dict[str, object]:
         "create_if_missing": True,
         "compression": "kNoCompression",
         "use_direct_reads": tuning.direct_io,
-        "use_direct_io_for_flush_and_compaction": tuning.direct_io,
         "optimize_filters_for_hits": not tuning.last_level_filters,
         "bytes_per_sync": t.BYTES_PER_SYNC,
         "compaction_readahead_size": tuning.readahead_bytes,

@@ -227,7 +227,6 @@ def _options(tuning: t.Tuning, filters: bool = True) -> rocksdict.Options:
     options.set_block_based_table_factory(table)
     options.set_compression_type(rocksdict.DBCompressionType.none())
     options.set_use_direct_reads(tuning.direct_io)
-    options.set_use_direct_io_for_flush_and_compaction(tuning.direct_io)
     options.set_optimize_filters_for_hits(not tuning.last_level_filters)
     options.set_bytes_per_sync(t.BYTES_PER_SYNC)
     options.set_compaction_readahead_size(tuning.readahead_bytes)

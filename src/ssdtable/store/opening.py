@@ -1,0 +1,77 @@
+"""Bringing a database to life, and letting it go."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+from ssdtable._arguments import integer
+from ssdtable._sizes import Size, parse_size
+from ssdtable.errors import SsdtableWarning
+from ssdtable.store import engines
+from ssdtable.store.database import Database, Settings
+from ssdtable.store.engines.tuning import MIN_IO_MEMORY
+from ssdtable.store.files import storage_errors
+from ssdtable.store.snapshots import Snapshots
+
+
+def checked_settings(
+    engine: str | None, io_memory: Size, io_threads: int, read_only: bool, keep: int | None
+) -> Settings:
+    return Settings(
+        engines.choose(engine),
+        parse_size("io_memory", io_memory, MIN_IO_MEMORY),
+        integer("io_threads", io_threads, 1, 1024),
+        bool(read_only),
+        None if keep is None else integer("keep_snapshots", keep, 1),
+    )
+
+
+def create(database: Database) -> None:
+    try:
+        with storage_errors():
+            database.folder.claim_new()
+            database.start(None)
+        database.commit()
+    except BaseException:
+        database.folder.remove_on_release()
+        database.close()
+        raise
+
+
+def open_existing(database: Database, snapshot: str | None, preferred: Path | None) -> None:
+    """A reader takes the commit at `preferred`, if it is still there."""
+    folder, read_only = database.folder, database.settings.read_only
+    try:
+        with storage_errors():
+            folder.check_exists() if read_only else folder.claim()
+            if snapshot is None:
+                commit, database.pin = folder.pin_head(preferred)
+            else:
+                commit, database.pin = Snapshots(folder).pin(snapshot)
+            database.head, database.manifest = commit, commit.check().manifest()
+            database.start(commit)
+        if not read_only:
+            database.pin.release()
+            if snapshot is not None:
+                database.commit()
+    except BaseException:
+        database.close()
+        raise
+
+
+def abandon(database: Database, temporary: bool) -> None:
+    """Closes without a commit: on request, when the store is collected, or at exit."""
+    if database.inherited:
+        return
+    with database.lock:
+        database.close()
+    if temporary:
+        shutil.rmtree(database.folder.root, ignore_errors=True)
+    elif database.changed:
+        lost = f"{database.steps} uncommitted steps" if database.steps else "uncommitted changes"
+        warnings.warn(
+            f"the store at {database.folder.root} was not closed, so its {lost} are rolled back; "
+            "call commit() or close()",
+            SsdtableWarning,
+            stacklevel=1,
+        )

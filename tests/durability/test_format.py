@@ -1,0 +1,67 @@
+"""Stores of released formats. The fixtures were written by ssdtable, and must never be remade."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import ssdtable
+from ssdtable import Store
+from ssdtable.store.verification import verify
+from tests.support.processes import ROOT
+from tests.support.stores import stored
+
+FIXTURE = ROOT / "tests/fixtures/format-1"
+EXPECTED = FIXTURE.with_suffix(".json")
+
+
+def contents(store):
+    found = {"meta": store.meta, "seed": store.seed}
+    for name, table in store.tables.items():
+        ids = stored(store, name)[0].tolist()
+        wanted = sorted({*ids, *range(min(table.rows or 12, 12))})
+        found[name] = {
+            "shape": [table.rows, table.dim, table.dtype],
+            "stored": ids,
+            "rows": store.read(name, wanted).tolist(),
+            "state": {k: v.tolist() for k, v in store.read_state(name, wanted).items()},
+        }
+    return found
+
+
+@pytest.fixture
+def old(path):
+    return shutil.copytree(FIXTURE, path)
+
+
+def test_format_1_opens_whole(old, engine):
+    expected = json.loads(EXPECTED.read_text())
+    assert verify(old, engine).whole
+    with Store.open(old, engine=engine) as store:
+        assert contents(store) == expected["last commit"]
+        store.restore("epoch 1")
+        assert contents(store) == expected["epoch 1"]
+
+
+def test_format_1_goes_on_training_from_its_step_and_state(old, engine):
+    optimizer = ssdtable.optim.Adam(lr=0.1)
+    with ssdtable.Embedding(
+        None, 2, name="adam é/", path=old, engine=engine, optimizer=optimizer, fused=True
+    ) as module:
+        before, state = module.read([1]), module.store.read_state("adam é/", [1])
+        module(torch.tensor([1])).sum().backward()
+        mean, square = 0.9 * state["exp_avg"] + 0.1, 0.999 * state["exp_avg_sq"] + 0.001
+        change = 0.1 * (1 - 0.999**3) ** 0.5 / (1 - 0.9**3) * mean / np.sqrt(square)
+        np.testing.assert_allclose(module.read([1]), before.numpy() - change, atol=1e-6)
+
+
+@pytest.mark.parametrize("table", ["sgd", "adam é/"])
+def test_the_documented_reader(old, table):
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[0], names)
+    ids, rows = zip(*names["stored_rows"](old, table), strict=True)
+    with Store.open(old, read_only=True) as store:
+        np.testing.assert_equal((ids, rows), stored(store, table))
