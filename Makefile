@@ -16,7 +16,7 @@ demo: build
 test: build .venv/dev
 	@scripts/system-packages fio
 	$(BIN)/pytest
-	$(BIN)/pytest stress sanitize benchmarks --toy --benchmark-quiet
+	$(BIN)/pytest benchmarks --toy --benchmark-quiet
 
 stress: build .venv/dev
 	$(BIN)/pytest tests/durability --stress --timeout=0 --capture=no
@@ -29,7 +29,7 @@ sanitize: build .venv/dev
 FOLDER ?= .
 bench: build .venv/dev
 	@scripts/system-packages fio
-	$(BIN)/pytest stress sanitize benchmarks --folder="$(FOLDER)" --timeout=0 --capture=no --benchmark-quiet
+	$(BIN)/pytest benchmarks --folder="$(FOLDER)" --timeout=0 --capture=no --benchmark-quiet
 
 lint: build .venv/dev
 	$(BIN)/ruff check

@@ -27,9 +27,9 @@ def seconds_per_step(step: Step, batches: Sequence[Batch]) -> float:
 
 
 def check_same_numbers(batch: Batch, steps: Sequence[Step]) -> None:
-    """From the same rows, two steps on one batch show both the pooling and the update."""
-    expected, *others = ([step(batch), step(batch)] for step in steps)
-    assert not torch.equal(*expected)
+    """From the same rows, three steps on one batch show the pooling, the update and its state."""
+    expected, *others = ([step(batch) for _ in range(3)] for step in steps)
+    assert not torch.equal(*expected[1:])
     for found in others:
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
@@ -136,6 +136,9 @@ class RocksdictLoop(ByHand):
         tuning = Tuning(io_memory=256 << 20, io_threads=1, direct_io=True)
         options = _options(Tuning(memory_bytes * 16 // 5, 1, True))
         options.set_write_buffer_size(tuning.memtable_bytes)
+        options.set_max_bytes_for_level_base(tuning.first_level_bytes)
+        options.set_memtable_prefix_bloom_ratio(0.02)
+        options.set_memtable_whole_key_filtering(True)
         self.db = rocksdict.Rdict(str(folder / "rocksdict"), options, {"default": options})
         self.write_options = rocksdict.WriteOptions()
         self.write_options.disable_wal = True

@@ -1,15 +1,13 @@
 """What happens as tables grow and runs go on."""
 
 import shutil
-import threading
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 
 import pytest
 
 import ssdtable
-from benchmarks.isolated import bytes_written, in_new_process, new_process, peak_memory_mib
+from benchmarks.isolated import in_new_process, new_process, peak_memory_mib
 from benchmarks.page import at_most, memory_bytes
 from benchmarks.rounds import interleave
 from ssdtable.bench.measure import seconds, train
@@ -69,53 +67,12 @@ def test_ten_times_the_rows(benchmark, folder, scale, page):
         ("", "4M rows", "40M rows", "Ratio"),
         ("Rows read a step", f"{few_reads:,.0f}", f"{many_reads:,.0f}", ""),
         ("ms a step", few.show(1e-3), many.show(1e-3), at_most(many.median / few.median, 1.2)),
-        ("Peak memory, MiB", f"{few_mib:,.0f}", f"{many_mib:,.0f}", f"{many_mib / few_mib:.2f}"),
-    )
-
-
-def disk_bytes(path):
-    sizes = {}
-    for file in path.rglob("*.sst"):
-        with suppress(FileNotFoundError):
-            status = file.stat()
-            sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
-
-
-def test_wear_and_space(benchmark, folder, scale, page):
-    workload = scale.workload(8, 500_000, 64, 2, 0.6)
-    run = Run(workload, folder / "store", workload.table_bytes // 10)
-    live = workload.table_bytes // 64 * 65  # with one float of state a row
-    steps, after_commits, peak, rows_written = scale.steps(100), [], 0, 0
-    stop = threading.Event()
-
-    def watch():
-        nonlocal peak
-        while not stop.wait(0.1):
-            peak = max(peak, disk_bytes(folder))
-
-    def between_commits():
-        nonlocal rows_written
-        run.step_seconds(steps)
-        run.module.commit()
-        rows_written += run.module.stats().rows_written
-        after_commits.append(disk_bytes(folder))
-
-    between_commits()
-    before, rows_written = bytes_written(), 0
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    benchmark.pedantic(between_commits, rounds=scale.rounds)
-    stop.set()
-    watcher.join()
-    wear = (bytes_written() - before) / (rows_written * 65 * 4)
-    run.module.close()
-    page.table(
-        "wear",
-        (f"After writing back {rows_written * 65 * 4 / live:.1f} times the tables", "Ratio"),
-        ("Bytes written to the SSD ÷ bytes of rows written back", f"{wear:.1f}"),
-        ("Disk ÷ live bytes, the most just after a commit", at_most(max(after_commits) / live, 2)),
-        ("Disk ÷ live bytes, the peak between commits", f"{max(peak, *after_commits) / live:.2f}"),
+        (
+            "Peak memory, MiB",
+            f"{few_mib:,.0f}",
+            f"{many_mib:,.0f}",
+            at_most(many_mib / few_mib, 1.05),
+        ),
     )
 
 

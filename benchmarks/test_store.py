@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,15 +17,17 @@ from benchmarks.rounds import interleave
 from ssdtable import Store, Table
 from ssdtable.bench.measure import random_reads_per_second, seconds, settle
 from ssdtable.store import compaction, files
+from ssdtable.store.bulk import init
+from ssdtable.store.bulk.staging import entry_bytes
 from ssdtable.store.codec import Codec
 
 
-def write_batches(store, compacting=False, batch_rows=None):
+def write_batches(store, compacting=False):
     """The same rows through RocksDB's memtable, in key order, with a thread for each core."""
     database = store._database
     stored = database.manifest["t"]
     codec, rows = Codec([stored]), stored.table.rows
-    batch_rows = batch_rows or 2**20 // codec.value_bytes
+    batch_rows = 2**20 // codec.value_bytes
 
     def write(first):
         size = min(batch_rows, rows - first)
@@ -57,7 +60,7 @@ def test_bulk_init(benchmark, dim, rows, target, folder, scale, page):
         store = Store.create(folder / "store", [table])
         computed = store.read("t", sample)
         elapsed = seconds(partial(method, store))
-        assert next(store.scan("t", chunk_bytes="1MiB"))[0][0] == 0
+        assert int(store._database.engine.property("rocksdb.estimate-num-keys")) == table.rows
         assert np.array_equal(store.read("t", sample), computed)
         store.close(commit=False)
         files.remove(store.path)
@@ -87,7 +90,9 @@ def init_memory_mib(path, table, chunk_rows):
     store = Store.create(path, [table])
     idle = peak_memory_mib()
     if chunk_rows:
-        write_batches(store, batch_rows=chunk_rows)
+        chunk_bytes = chunk_rows * entry_bytes(1 + table.row_bytes)
+        with mock.patch.object(init, "_FASTEST_CHUNK_BYTES", chunk_bytes):
+            store.bulk_init(chunk_bytes="1TiB")
     else:
         ingest(store)
     store.close(commit=False)
@@ -99,7 +104,7 @@ def test_memory_against_row_width(benchmark, folder, scale, page):
     dims, chunk_rows = (4, 64, 512, 4096), scale.rows(16384)
 
     def measure(dim, rows):
-        table = Table("t", scale.rows(min(2**27 // dim, 2**21)), dim)
+        table = Table("t", scale.rows(min(2**28 // dim, 2**21)), dim)
         return in_new_process(init_memory_mib, folder / "store", table, rows)
 
     ways = {"by bytes": None, "by rows": chunk_rows}
@@ -110,7 +115,10 @@ def test_memory_against_row_width(benchmark, folder, scale, page):
         "init-memory",
         ("Peak MiB above an idle store", *(f"Dim {dim}" for dim in dims)),
         ("`bulk_init`, `chunk_bytes` of 64 MiB", *(f"{mib:,.0f}" for mib in lines["by bytes"])),
-        (f"Write batches of {chunk_rows:,} rows", *(f"{mib:,.0f}" for mib in lines["by rows"])),
+        (
+            f"The same, in chunks of {chunk_rows:,} rows",
+            *(f"{mib:,.0f}" for mib in lines["by rows"]),
+        ),
     )
     page.plot("init-memory", ("dim", "peak memory, MiB"), dims, lines)
 

@@ -51,8 +51,13 @@ def test_rows_on_disk(benchmark, zipf, folder, scale, page):
     module = zipf.module(folder, 0.1)
     stats = module.stats()
     loop = peers.RocksdictLoop(zipf, folder, stats.cache_budget_bytes + stats.io_budget_bytes)
-    peers.check_same_numbers(*zipf.take(1), [peers.stepper(module, zipf), loop])
-    step_seconds(module, zipf, scale.steps(100), 8)
+    ours_step, in_memory = peers.stepper(module, zipf), peers.InMemory(zipf)
+    peers.check_same_numbers(*zipf.take(1), [ours_step, loop, in_memory])
+    warmup = zipf.take(scale.steps(100))
+    train(module, warmup, zipf.gradient, 8)
+    peers.seconds_per_step(in_memory, warmup)
+    peers.check_same_numbers(warmup[0], [ours_step, in_memory])  # on rows that were evicted
+    del in_memory
     peers.seconds_per_step(loop, zipf.take(scale.steps(3)))
     steps, reads = scale.steps(50), Samples()
 
@@ -132,8 +137,12 @@ def test_throughput_against_cache_size(benchmark, zipf, folder, scale, page):
         load_popular_rows(module, zipf.workload)
         step_seconds(module, zipf, steps, 8)
 
+    hit_rates = {percent: Samples() for percent in percents}
+
     def rate(percent, depth):
-        return zipf.workload.batch_size / step_seconds(modules[percent], zipf, steps, depth)
+        elapsed = step_seconds(modules[percent], zipf, steps, depth)
+        hit_rates[percent].append(modules[percent].stats().hit_rate)
+        return zipf.workload.batch_size / elapsed
 
     contestants = {f"{p}/{depth}": partial(rate, p, depth) for p in percents for depth in (8, 0)}
     rates = interleave(benchmark, scale.rounds, contestants)
@@ -141,8 +150,8 @@ def test_throughput_against_cache_size(benchmark, zipf, folder, scale, page):
         "cache-size",
         ("Cache", "Hit rate", "Samples/s with lookahead", "Without"),
         *(
-            (f"{p}%", f"{m.stats().hit_rate:.1%}", rates[f"{p}/8"].show(), rates[f"{p}/0"].show())
-            for p, m in modules.items()
+            (f"{p}%", f"{hit_rates[p].median:.1%}", rates[f"{p}/8"].show(), rates[f"{p}/0"].show())
+            for p in percents
         ),
     )
     lines = {

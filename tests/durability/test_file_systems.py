@@ -176,3 +176,25 @@ def test_a_snapshot_is_copied_to_another_disk(path, engine):
         writer.store.close()
         shutil.rmtree(path)
         history.check(Path(other), engine, {expected}, name, read_only=False)
+
+
+@pytest.mark.parametrize("text", ["", '{"lr": 0.1}', '{"format": "csv"}'])
+def test_a_folder_with_somebody_elses_head_file_is_never_touched(tmp_path, text):
+    theirs = {"ssdtable.json": text, "work/notes": "1", "trash/old": "2", "commits/a/b": "3"}
+    for name, content in theirs.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    with pytest.raises(FileNotFoundError, match="is not a store"):
+        Store.open(tmp_path)
+    with pytest.raises(FileExistsError, match="other files"):
+        Store.create(tmp_path)
+    found = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert {str(file.relative_to(tmp_path)): file.read_text() for file in found} == theirs
+
+
+def test_a_link_in_place_of_a_work_folder_is_removed_and_not_followed(path):
+    Store.create(path).close()
+    (path.parent / "theirs/notes").mkdir(parents=True)
+    (path / "scratch").symlink_to(path.parent / "theirs")
+    Store.open(path).close()
+    assert ((path / "scratch").exists(), (path.parent / "theirs/notes").exists()) == (False, True)

@@ -18,7 +18,7 @@ def test_kills(path, engine, stress):
     context.set_forkserver_preload(["tests.support.history"])
     rng, killed_in = random.Random(0), Counter()
     current, snapshot = history.create(path, engine), None
-    for turn in range(504 if stress else 21):
+    for turn in range(1001 if stress else 21):
         ours, theirs = context.Pipe(duplex=False)
         writer = context.Process(
             target=history.work_until_killed, args=(path, engine, turn, theirs)

@@ -1,12 +1,18 @@
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import ssdtable
 from ssdtable import Store, Table
-from ssdtable.errors import InvalidValueError, NotFoundError, StoreLockedError
+from ssdtable.errors import CorruptionError, InvalidValueError, NotFoundError, StoreLockedError
 from ssdtable.optim import SGD
-from tests.support.stores import stored
+from tests.support.stores import spoil_first_block, stored
 
 
 @pytest.fixture
@@ -115,3 +121,43 @@ def test_bad_snapshot_calls_change_nothing(store, path):
     assert (store.read("t", 0), store.snapshots) == (1, ["s"])
     with Store.open(path, read_only=True) as reader:
         assert reader.read("t", 0) != 1
+
+
+def test_a_damaged_snapshot_is_not_backed_up(store, path):
+    put(store, 1)
+    store.snapshot("s")
+    (sst,) = path.glob("snapshots/s/rocksdb/*.sst")
+    spoil_first_block(sst)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        with pytest.raises(CorruptionError, match=str(sst.relative_to(path))):
+            store.copy_snapshot("s", other)
+        assert list(Path(other).iterdir()) == []
+
+
+def test_a_snapshot_taken_after_the_commits_were_lost_is_the_newest(store, path):
+    for name in "abcd":
+        store.snapshot(name)
+    store.close()
+    shutil.rmtree(path / "commits")
+    with Store.open(path, snapshot="a", keep_snapshots=2) as store:
+        store.snapshot("new")
+        assert store.snapshots == ["d", "new"]
+
+
+def test_a_restore_that_is_interrupted_once_it_has_switched_is_committed_by_close(
+    store, path, monkeypatch
+):
+    for value in (1, 2):
+        put(store, value)
+        store.snapshot(str(value))
+    stop = store._database._stop
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            store._database, "_stop", lambda: (os.kill(os.getpid(), signal.SIGINT), stop())
+        )
+        with pytest.raises(KeyboardInterrupt):
+            store.restore("1")
+    assert store.read("t", 0) == 1
+    store.close()
+    with Store.open(path, read_only=True) as store:
+        assert store.read("t", 0) == 1

@@ -6,9 +6,10 @@ import torch
 
 import ssdtable
 from ssdtable import Embedding, Store, Table
-from ssdtable.errors import InvalidValueError, NotFoundError, SsdtableWarning
+from ssdtable.errors import CorruptionError, InvalidValueError, NotFoundError, SsdtableWarning
 from ssdtable.optim import SGD, Adagrad, Adam
 from tests.support.processes import run_python
+from tests.support.stores import spoil_first_block
 
 IDS = torch.arange(6)
 
@@ -115,6 +116,27 @@ def test_a_state_dict_loads_into_a_table_of_another_name_and_seed(path):
         target.load_state_dict(source.state_dict())
         train(source, target)
         assert rows(target) == rows(source)
+
+
+def test_a_state_dict_loads_into_another_table_of_the_same_commit(path):
+    with Store.create(path) as store:
+        a, b = (table(store=store, name=name) for name in "ab")
+        train(a, b)
+        b.load_state_dict(a.state_dict())
+        assert rows(b) == rows(a)
+
+
+def test_a_load_that_meets_damage_says_so_and_leaves_the_store_usable(path, engine):
+    with table(path=path.with_name("source")) as source, Store.create(path, engine=engine) as store:
+        train(source)
+        saved = source.state_dict()
+        spoil_first_block(*source.store.path.glob("snapshots/*/rocksdb/*.sst"))
+        module, _ = (table(store=store, name=name) for name in "ab")
+        before = rows(module)
+        module.load_state_dict(saved)
+        with pytest.raises(CorruptionError, match=r"load_state_dict failed.*\.sst"):
+            rows(module)
+        assert rows(module) == before
 
 
 def test_a_load_that_is_never_committed_destroys_nothing(path):

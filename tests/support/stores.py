@@ -29,6 +29,14 @@ def compaction_is_on(store):
     return "disable_auto_compactions=false" in newest.read_text()
 
 
+def spoil_first_block(sst):
+    """In a new file, so that other links to it stay whole."""
+    data = bytearray(sst.read_bytes())
+    data[20] ^= 1
+    sst.unlink()
+    sst.write_bytes(data)
+
+
 class Wrapper:
     def __init__(self, engine):
         self.engine = engine

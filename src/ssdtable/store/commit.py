@@ -24,7 +24,7 @@ FORMAT = 1
 ROWS = "rocksdb"
 _FOOTER_BYTES = 64
 _RECORD = "manifest.json"
-_CHECKSUM = "manifest.sha256"
+CHECKSUM = "manifest.sha256"
 
 
 def check_format(version: object, path: Path) -> None:
@@ -68,15 +68,15 @@ class Commit:
         data = json.dumps(record, indent=1).encode()
         files.sync(path / ROWS)
         files.write(path / _RECORD, data)
-        files.write(path / _CHECKSUM, _checksum_line(data))
+        files.write(path / CHECKSUM, _checksum_line(data))
         files.sync(path)
         return cls(path, json.loads(data))
 
     @classmethod
     def load(cls, path: Path) -> Commit:
         data = _read(path / _RECORD)
-        if _read(path / _CHECKSUM) != _checksum_line(data):
-            raise damaged(path / _RECORD, f"does not match {path / _CHECKSUM}")
+        if _read(path / CHECKSUM) != _checksum_line(data):
+            raise damaged(path / _RECORD, f"does not match {path / CHECKSUM}")
         record = json.loads(data)
         check_format(record["format"], path / _RECORD)
         return cls(path, record)
@@ -128,7 +128,7 @@ class Commit:
     def clone(self, target: Path) -> None:
         target.mkdir()
         self.clone_rows(target / ROWS)
-        for name in (_RECORD, _CHECKSUM):
+        for name in (_RECORD, CHECKSUM):
             files.copy(self.path / name, target / name)
         files.sync(target)
 

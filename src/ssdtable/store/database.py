@@ -69,7 +69,8 @@ class Cache(Protocol):
 class Deferred(Protocol):
     """Work that must be done before the store is next used."""
 
-    def run(self) -> None: ...
+    def run(self) -> None:
+        """Does all of it or none. It is run again only if it was interrupted."""
 
     def cancel(self) -> None: ...
 
@@ -161,7 +162,7 @@ class Database:
         if failure := self.failure or self.queue.failure:
             raise StateError(
                 f"the store at {self.folder.root} was stopped by a failure ({failure!r}); "
-                "close it and open it again, to go on from its last commit"
+                "once it is closed, open it again to go on from its last commit"
             ) from failure
         if write and self.settings.read_only:
             raise StateError(f"the store at {self.folder.root} was opened read-only")
@@ -169,7 +170,7 @@ class Database:
             self.deferred = None
             try:
                 deferred.run()
-            except BaseException:
+            except KeyboardInterrupt:
                 self.deferred = deferred
                 raise
 
@@ -229,11 +230,12 @@ class Database:
             cache.flush()
         self.queue.drain()
 
-    def commit(self) -> Commit:
+    def commit(self, after: int = 0) -> Commit:
+        """The commit's number is above `after`, and above the last one's."""
         self.flush()
         with self.changing(), files.storage_errors():
             compaction.merge_small_files(self.engine)
-            after = self.head.number if self.head else 0
+            after = max(after, self.head.number if self.head else 0)
             self.head = self.folder.commit(after, self.manifest, self.engine)
             self.changed, self.steps = False, 0
             # RocksDB takes this setting only when it opens.
@@ -270,6 +272,7 @@ class Database:
             self._stop()
             self.manifest = manifest
             self.version += 1
+            self.changed = commit is not self.head and not self.settings.read_only
             self.steps = 0
             self.pin = pin
             self._start(commit, clone)

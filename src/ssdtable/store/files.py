@@ -69,7 +69,9 @@ def link(source: Path, target: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Removes a folder if it is there."""
-    if folder.exists():
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
         shutil.rmtree(folder)
 
 
@@ -84,8 +86,8 @@ def has_direct_io(file: Path) -> bool:
 
 
 def check_free_space(folder: Path, needed_bytes: int, advice: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed_bytes > free:
+    total, _, free = shutil.disk_usage(folder)
+    if total and needed_bytes > free:  # some file systems report no size
         raise StorageError(
             errno.ENOSPC,
             f"this needs {format_size(needed_bytes)} of disk, and {folder} has "

@@ -7,12 +7,13 @@ Invariants
   relies on: it is thrown away at every open and close, as are `scratch/` and `trash/`.
 - The writer holds an exclusive lock on `writer.lock`. A reader holds a shared lock on the folder
   of its commit, and an old commit is removed only under an exclusive one.
-- Nothing is written to a folder that holds other files and no head file.
+- Nothing is written to a folder that holds other files and is not a store.
 """
 
 from __future__ import annotations
 
 import errno
+import glob
 import json
 import os
 import re
@@ -31,7 +32,7 @@ from ssdtable.errors import (
     StoreNotFoundError,
 )
 from ssdtable.store import files
-from ssdtable.store.commit import FORMAT, ROWS, Commit, check_format, damaged
+from ssdtable.store.commit import CHECKSUM, FORMAT, ROWS, Commit, check_format, damaged
 from ssdtable.store.engines.protocol import Engine
 from ssdtable.store.locks import Lock
 from ssdtable.store.manifest import Manifest
@@ -69,7 +70,7 @@ class Folder:
         return self._head_name() is not None
 
     def _head_name(self) -> str | None:
-        head = self.root / HEAD
+        head, problem = self.root / HEAD, "cannot be understood"
         try:
             record = json.loads(head.read_bytes())
             check_format(record["format"], head)
@@ -77,12 +78,18 @@ class Folder:
             if name is None or _COMMIT_NAME.fullmatch(name):
                 return name  # type: ignore[no-any-return]
         except (FileNotFoundError, NotADirectoryError):
-            if (self.root / LOCK).exists() and self._commits.is_dir():
-                raise damaged(head, "is missing") from None
-            return None
-        except (ValueError, KeyError, TypeError):
+            problem = "is missing"
+        except (ValueError, KeyError, TypeError, IsADirectoryError, CorruptionError):
             pass
-        raise damaged(head, "cannot be understood")
+        # Without commits beside it, the head file is somebody else's, by the same name.
+        parts = (self._commits, self.root / SNAPSHOTS)
+        if any(glob.glob(f"*/{CHECKSUM}", root_dir=part) for part in parts):  # noqa: PTH207
+            raise damaged(head, problem)
+        return None
+
+    def _is_unfinished(self) -> bool:
+        head = self.root / HEAD
+        return head.is_file() and head.read_bytes() == _head_record(None)
 
     def head_path(self) -> Path:
         name = self._head_name()
@@ -140,7 +147,7 @@ class Folder:
     def _check_vacant(self) -> None:
         if self.holds_store():
             raise StoreExistsError(f"there is a store at {self.root} already; use Store.open")
-        if not self.root.exists() or (self.root / HEAD).exists():
+        if not self.root.exists() or self._is_unfinished():
             return
         if not self.root.is_dir():
             raise StoreExistsError(f"{self.root} is a file; a store needs a new or empty folder")
@@ -178,6 +185,7 @@ class Folder:
         self._set_head(None)
         self._clean()
         files.remove(self._commits)
+        files.remove(self.root / SNAPSHOTS)
         for name in (HEAD, LOCK):
             (self.root / name).unlink()
         if self._made_root:
@@ -232,7 +240,7 @@ class Folder:
         self._remove_old_commits()
 
     def _set_head(self, name: str | None) -> None:
-        files.write(self.root / _NEXT_HEAD, json.dumps({"format": FORMAT, "commit": name}).encode())
+        files.write(self.root / _NEXT_HEAD, _head_record(name))
         files.rename(self.root / _NEXT_HEAD, self.root / HEAD)
 
     def _remove_old_commits(self) -> None:
@@ -250,6 +258,10 @@ class Folder:
         files.remove(self._trash)
 
 
+def _head_record(name: str | None) -> bytes:
+    return json.dumps({"format": FORMAT, "commit": name}).encode()
+
+
 def pin(path: Path) -> tuple[Commit, Lock]:
     """Loads a commit or snapshot under a shared lock."""
     lock = Lock(path, exclusive=False)
@@ -257,4 +269,5 @@ def pin(path: Path) -> tuple[Commit, Lock]:
         return Commit.load(path), lock
     except BaseException:
         lock.release()
+        path.stat()  # if it was removed before it was locked, it is not damaged but gone
         raise

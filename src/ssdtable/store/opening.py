@@ -53,7 +53,8 @@ def open_existing(database: Database, snapshot: str | None, preferred: Path | No
         if not read_only:
             database.pin.release()
             if snapshot is not None:
-                database.commit()
+                # Numbers order the snapshots, and the commits that knew the last may be lost.
+                database.commit(after=Snapshots(folder).last_number())
     except BaseException:
         database.close()
         raise

@@ -90,7 +90,9 @@ def return_to(
     with database.lock, storage_errors():
         if not database.deferred:
             database.check()
-            if all(database.manifest[n].revision == revisions[s] for n, s in sources.items()):
+            # A revision is a commit's id, so other tables may have it too.
+            ours = {name: database.manifest[name].revision for name in names}
+            if ours == revisions:
                 return
         snapshot, pin = _find(store, reference)
         try:

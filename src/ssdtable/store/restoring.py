@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable._sizes import MIB
+from ssdtable.errors import StorageError
 from ssdtable.store import access, engines
 from ssdtable.store.bulk.staging import SstSequence, Staging, staged
 from ssdtable.store.codec import Addresses, Codec
@@ -16,7 +17,7 @@ from ssdtable.store.commit import ROWS, Commit
 from ssdtable.store.database import Database
 from ssdtable.store.engines.protocol import Engine
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
-from ssdtable.store.files import storage_errors
+from ssdtable.store.files import has_direct_io, storage_errors
 from ssdtable.store.locks import Lock
 from ssdtable.store.manifest import StoredTable
 
@@ -40,7 +41,6 @@ def restore_tables(database: Database, snapshot: Commit, pin: Lock, names: dict[
         database.deferred = None
         with request.pin:
             database.switch(snapshot)
-        database.touch()
 
 
 class _Request:
@@ -64,9 +64,22 @@ class _Request:
         self.pin.release()
 
     def run(self) -> None:
+        try:
+            self._copy_tables()
+        except Exception as error:
+            self.cancel()
+            kind = type(error) if isinstance(error, StorageError) else StorageError
+            raise kind(
+                f"the last load_state_dict failed, so tables {list(self.names)} are as they were "
+                f"before it: {error}"
+            ) from error
+        self.pin.release()
+
+    def _copy_tables(self) -> None:
         database = self._database
-        tuning = replace(database.tuning, io_memory=MIN_IO_MEMORY)
         with storage_errors():
+            direct_io = has_direct_io(self.snapshot.file_paths[0])
+            tuning = replace(database.tuning, io_memory=MIN_IO_MEMORY, direct_io=direct_io)
             path = self.snapshot.path / ROWS
             source = engines.open_engine(database.settings.engine, path, tuning, read_only=True)
         try:
@@ -75,7 +88,6 @@ class _Request:
                 staging.finish([_copy(source, self._theirs[t], staging, n) for n, t in pairs])
         finally:
             source.close()
-        self.pin.release()
 
 
 def _copy(engine: Engine, source: StoredTable, staging: Staging, name: str) -> StoredTable:

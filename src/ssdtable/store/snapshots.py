@@ -32,15 +32,20 @@ class Snapshots:
 
     def names(self) -> list[str]:
         """Oldest first. Those whose record is damaged come before the others."""
+        return [name for _, name in self._numbered()]
 
-        def age(path: Path) -> tuple[int, str]:
+    def last_number(self) -> int:
+        return max((number for number, _ in self._numbered()), default=0)
+
+    def _numbered(self) -> list[tuple[int, str]]:
+        def number(path: Path) -> int:
             try:
-                return Commit.load(path).number, path.name
+                return Commit.load(path).number
             except CorruptionError:
-                return 0, path.name
+                return 0
 
         paths = [path for path in self._root.glob("[!.]*") if path.is_dir()]
-        return [unquote(path.name) for path in sorted(paths, key=age)]
+        return sorted((number(path), unquote(path.name)) for path in paths)
 
     def pin(self, name: str) -> tuple[Commit, Lock]:
         """The snapshot, and a lock that keeps it from being deleted."""

@@ -332,7 +332,7 @@ class Store:
             with self._database.using():
                 commit, pin = self._snapshots.pin(name)
             with pin:  # and not the store's lock, so that training can go on
-                copy_snapshot(commit, name, destination)
+                copy_snapshot(commit, name, destination, self.engine)
 
     def close(self, *, commit: bool = True) -> None:
         """Commits, unless told not to, and lets go of the store even if that fails."""

@@ -1,6 +1,7 @@
 """Reads every checksum of a store's last commit and snapshots."""
 
-from collections.abc import Callable
+import glob
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +43,14 @@ def verify(path: PathLike, engine: str | None, progress: Progress | None = None)
     return verdict
 
 
+def read_ssts(engine: str, files: list[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Yields some SSTs of one commit, each with what is wrong with it, or None."""
+    if files:
+        yield from engines.verify(
+            engine, files, Tuning(4 * MIN_IO_MEMORY, 1, has_direct_io(files[0]))
+        )
+
+
 class _Reader:
     """Commits share most of their SSTs by hard link, and each is read once."""
 
@@ -51,9 +60,10 @@ class _Reader:
         self._results: dict[tuple[int, int, int], str | None] = {}
         self._done = 0
         identities = set()
-        for file in folder.root.glob("*/*/*/*.sst"):
+        # Path.glob fails if a writer removes a folder meanwhile.
+        for file in glob.glob("*/*/*/*.sst", root_dir=folder.root):  # noqa: PTH207
             with suppress(FileNotFoundError):
-                identities.add(_identity(file))
+                identities.add(_identity(folder.root / file))
         self._total = sum(size for _, _, size in identities)
 
     def damage(self, pin: Callable[[], tuple[Commit, Lock]]) -> list[str]:
@@ -65,19 +75,17 @@ class _Reader:
             found = commit.damage()
             ssts = {file: _identity(file) for file in commit.ssts if file not in found}
             unread = [file for file, identity in ssts.items() if identity not in self._results]
-            if unread:
-                try:
-                    self._read(unread)
-                except StorageError as error:
-                    found[commit.path] = f"cannot be read ({error})"
+            try:
+                self._read(unread)
+            except StorageError as error:
+                found[commit.path] = f"cannot be read ({error})"
             for file, identity in ssts.items():
                 if problem := self._results.get(identity):
                     found[file] = f"fails its checksums ({problem})"
         return [f"{file} {problem}" for file, problem in found.items()]
 
     def _read(self, files: list[Path]) -> None:
-        tuning = Tuning(4 * MIN_IO_MEMORY, 1, has_direct_io(files[0]))
-        for file, problem in engines.verify(self._engine, files, tuning):
+        for file, problem in read_ssts(self._engine, files):
             self._results[identity := _identity(file)] = problem
             self._done += identity[-1]
             if self._progress:
