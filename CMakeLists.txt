@@ -1,13 +1,17 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.26)
 project(ssdtable LANGUAGES CXX)
 
-option(SSDTABLE_WERROR "Treat compiler warnings as errors" OFF)
+option(SSDTABLE_CUDA "Build the CUDA kernels, if nvcc is found" ON)
+option(SSDTABLE_EMULATOR "Also build them for the CPU, for tests" OFF)
+option(SSDTABLE_STRICT "Fail on a warning, or on a compiler that needs over 2 GiB" OFF)
 set(SSDTABLE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/jobs.cmake)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -20,7 +24,7 @@ target_link_libraries(settings INTERFACE Threads::Threads)
 # flags change no result; they let loops with a square root or a select vectorise.
 target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-math-errno -fno-trapping-math
-  -Wall -Wextra -Wshadow $<$<BOOL:${SSDTABLE_WERROR}>:-Werror>)
+  -Wall -Wextra -Wshadow $<$<BOOL:${SSDTABLE_STRICT}>:-Werror>)
 
 if(SSDTABLE_SANITIZE)
   # RocksDB's classes may have no type information for the vptr check.
@@ -38,6 +42,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   csrc/cache/directory.cc
   csrc/common/thread_pool.cc
   csrc/kernels/cpu/dispatch.cc
+  csrc/kernels/distinct.cc
   csrc/kernels/lookup.cc
   csrc/store/codec.cc
   csrc/store/init.cc
@@ -78,3 +83,5 @@ if(ROCKSDB_INCLUDE_DIR AND ROCKSDB_LIBRARY)
 else()
   message(WARNING "RocksDB's headers were not found: building without the native engine")
 endif()
+
+include(cmake/cuda.cmake)

@@ -3,11 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.h')
+CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.cu' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
-BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable .
+BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable . \
+	-Ccmake.define.SSDTABLE_EMULATOR=ON
+# What runs a second time, on a stand-in for a GPU.
+STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py \
+	tests/cache/test_host_tier.py tests/cache/test_row_cache.py -k 'not precision and not frequent'
 
-.PHONY: demo test stress sanitize bench lint format build system clean
+.PHONY: demo test test-gpu stress sanitize bench lint format build system clean
 .NOTPARALLEL:
 
 demo: build
@@ -15,8 +19,13 @@ demo: build
 
 test: build .venv/dev
 	@scripts/system-packages fio
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal --device=standin $(STAND_IN)
 	$(BIN)/pytest benchmarks --toy --benchmark-quiet
+
+# It uses the environment of PYTHON, which has torch for CUDA, and adds nothing to it.
+test-gpu:
+	scripts/test-gpu "$(PYTHON)" "$(FOLDER)" "$(WHEELS)"
 
 stress: build .venv/dev
 	$(BIN)/pytest tests/durability --stress --timeout=0 --capture=no
@@ -36,7 +45,7 @@ lint: build .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	@$(BUILD) -Ccmake.define.SSDTABLE_WERROR=ON
+	@$(BUILD) -Ccmake.define.SSDTABLE_STRICT=ON
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only --quiet
@@ -59,9 +68,9 @@ system:
 	@$(INSTALL) -r requirements-dev.txt
 	@touch $@
 
-.venv/built: .venv/base pyproject.toml CMakeLists.txt $(CXX_SOURCES) | system
+.venv/built: .venv/base pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(CXX_SOURCES) | system
 	@echo "Building the extension"
-	@$(BUILD) -Ccmake.define.SSDTABLE_WERROR=$(if $(CI),ON,OFF)
+	@$(BUILD) -Ccmake.define.SSDTABLE_STRICT=$(if $(CI),ON,OFF)
 	@touch $@
 
 clean:

@@ -42,8 +42,7 @@ class Baseline:
             self.workload.tables,
             path=self.copy(folder),
             cache=int(self.workload.table_bytes * share),
-            optimizer=RowwiseAdagrad(LR, eps=EPS),
-            **{"fused": True} | options,
+            **{"fused": True, "optimizer": RowwiseAdagrad(LR, eps=EPS)} | options,
         )
 
     @cached_property

@@ -35,9 +35,10 @@ def folder(disk):
 
 
 @pytest.fixture(scope="session")
-def page(scale, disk):
+def page(scale, disk, request):
     page = Page(Path(shutil.copy(PAGE, disk)) if scale is TOY else PAGE)
-    page.describe_machine()
+    if any(item.path.name != "test_gpu.py" for item in request.session.items):
+        page.describe_machine("machine")
     return page
 
 

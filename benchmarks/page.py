@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ssdtable import _rocksdb, kernels
+from ssdtable import kernels
+from ssdtable.store import engines
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
@@ -23,6 +26,14 @@ def at_least(ratio: float, target: float) -> str:
 
 def at_most(ratio: float, target: float) -> str:
     return f"**{ratio:.2f}**; target at most {target:g}: {'met' if ratio <= target else 'missed'}"
+
+
+def _versions() -> Iterator[str]:
+    native = engines.has_native() and import_module("ssdtable._rocksdb").VERSION
+    yield f"RocksDB {native}" if native else "The rocksdict engine"
+    for package in ("torch", "fbgemm-gpu-cpu", "rocksdict"):
+        with suppress(PackageNotFoundError):
+            yield f"{package} {version(package)}"
 
 
 class Page:
@@ -54,12 +65,11 @@ class Page:
         plot.legend()
         figure.savefig(self.path.with_name(f"{name}.png"), dpi=110)
 
-    def describe_machine(self) -> None:
+    def describe_machine(self, section: str, gpu: str = "") -> None:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         self.write(
-            "machine",
-            f"{len(os.sched_getaffinity(0))} cores ({', '.join(set(models))}; "
+            section,
+            f"{gpu}{len(os.sched_getaffinity(0))} cores ({', '.join(set(models))}; "
             f"{kernels.available()[0]} kernels) and {memory_bytes() / 2**30:.0f} GiB of memory. "
-            f"RocksDB {_rocksdb.VERSION}, torch {version('torch')}, "
-            f"FBGEMM {version('fbgemm-gpu-cpu')}, rocksdict {version('rocksdict')}.",
+            f"{', '.join(_versions())}.",
         )

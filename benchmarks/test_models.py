@@ -9,38 +9,11 @@ from torch import nn
 import ssdtable
 from benchmarks import peers
 from benchmarks.baseline import Baseline
+from benchmarks.dlrm import Dlrm
 from benchmarks.page import at_least, at_most
 from benchmarks.rounds import interleave
 from benchmarks.warming import load_popular_rows
 from ssdtable.bench.measure import seconds, settle
-
-
-def mlp(*widths):
-    layers = [m for a, b in zip(widths, widths[1:]) for m in (nn.Linear(a, b), nn.ReLU())]  # noqa: B905, RUF007
-    return nn.Sequential(*layers[:-1])
-
-
-class Dlrm(nn.Module):
-    def __init__(self, embeddings, batch_size):
-        super().__init__()
-        torch.manual_seed(0)
-        pairs = torch.triu_indices(27, 27, 1)
-        self.pairs = pairs[0] * 27 + pairs[1]
-        self.bottom = mlp(13, 512, 256, 128)
-        self.top = mlp(128 + len(self.pairs), 1024, 1024, 512, 256, 1)
-        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
-        self.embeddings = embeddings
-        self.dense, self.labels = torch.rand(batch_size, 13), torch.rand(batch_size, 1).round()
-
-    def step(self, batch):
-        bottom = self.bottom(self.dense).relu()
-        vectors = torch.cat([bottom, self.embeddings(*batch)], 1).view(len(bottom), 27, 128)
-        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
-        logits = self.top(torch.cat([bottom, products], 1))
-        nn.functional.binary_cross_entropy_with_logits(logits, self.labels).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return logits.detach()
 
 
 def test_a_whole_dlrm_step(benchmark, folder, scale, page):

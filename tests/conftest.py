@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,22 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="run the durability tests at length")
+    parser.addoption(
+        "--device", default="cpu", choices=("cpu", "cuda", "standin"), help="for modules' caches"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "standin":
+        import_module("tests.support.stand_in").install()
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    name = request.config.getoption("--device")
+    if name != "cpu":
+        import_module("tests.support.devices").redirect_modules(monkeypatch, name)
+    return name
 
 
 @pytest.fixture
@@ -25,12 +42,14 @@ def stress(request):
 
 @pytest.fixture(params=engines.NAMES)
 def engine(request):
+    if request.param == "native" and not engines.has_native():
+        pytest.skip("the native engine was not built")
     return request.param
 
 
-@pytest.fixture(params=["simd", "reference"])
+@pytest.fixture(params=["compiled", "reference"])
 def kernels(request):
-    return None if request.param == "simd" else request.param
+    return None if request.param == "compiled" else request.param
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ void bind_cache(nb::module_& m) {
       .value("prefetch", Purpose::kPrefetch);
 
   nb::class_<RowSet>(m, "RowSet")
+      .def_static("of", [](Tables tables,
+                           Ids ids) { return RowSet::of(tables.data(), ids.data(), ids.size()); })
       .def("__len__", &RowSet::size)
       .def_prop_ro("starts", view(&RowSet::starts))
       .def_prop_ro("ids", view(&RowSet::ids))
@@ -47,10 +49,9 @@ void bind_cache(nb::module_& m) {
       .def_rw("counters", &Directory::counters)
       .def("find", &Directory::find, WithoutGil())
       .def("place", &Directory::place, WithoutGil())
-      .def("complete",
-           [](Directory& directory, const Transfer& transfer) {
-             return hand_over(directory.complete(transfer));
-           })
+      .def("wanted", [](const Directory& directory,
+                        const Transfer& transfer) { return hand_over(directory.wanted(transfer)); })
+      .def("complete", &Directory::complete, WithoutGil())
       .def("abandon", &Directory::abandon, WithoutGil())
       .def("withdraw_announcements", &Directory::withdraw_announcements)
       .def("mark_dirty", &Directory::mark_dirty, WithoutGil())

@@ -5,7 +5,10 @@ namespace ssdtable {
 namespace {
 
 using Integers = const Array1<const int64_t>&;
+using Factors = const std::optional<Array1<const float>>&;
 using Gradient = const Array2<const float>&;
+
+const float* or_null(Factors factors) { return factors ? factors->data() : nullptr; }
 
 void bind_plans(nb::module_& m) {
   nb::class_<Feature>(m, "Feature").def(nb::init<int64_t, int64_t, bool>());
@@ -16,11 +19,11 @@ void bind_plans(nb::module_& m) {
       .def(nb::init<std::vector<TableFeatures>, int64_t, int64_t, bool>())
       .def(
           "plan",
-          [](const BatchLayout& layout, Integers ids, Integers offsets, bool closed,
-             const Array1<const float>& weights, int threads) {
-            return Lookup(layout, span(ids), span(offsets), closed, weights.data(), threads);
+          [](const BatchLayout& layout, Integers ids, Integers offsets, bool closed, bool weighted,
+             int threads) {
+            return Lookup(layout, span(ids), span(offsets), closed, weighted, threads);
           },
-          "ids"_a, "offsets"_a, "closed"_a, "weights"_a.none(), "threads"_a, WithoutGil());
+          WithoutGil());
 
   nb::class_<Lookup>(m, "Lookup")
       .def_ro("rows", &Lookup::rows)
@@ -29,14 +32,14 @@ void bind_plans(nb::module_& m) {
       .def_prop_ro("targets", view(&Lookup::targets))
       .def_prop_ro("divisors", view(&Lookup::divisors))
       .def_prop_ro("entries", view(&Lookup::entries))
-      .def_prop_ro("weights", view(&Lookup::weights))
-      .def("positions", [](const Lookup& lookup) { return hand_over(lookup.positions()); })
+      .def_prop_ro("positions", view(&Lookup::positions))
       .def("transpose", &Lookup::transpose, WithoutGil());
   nb::class_<Transposed>(m, "Transposed")
       .def_ro("rows", &Transposed::rows)
       .def_prop_ro("offsets", view(&Transposed::offsets))
       .def_prop_ro("sources", view(&Transposed::sources))
-      .def_prop_ro("scales", view(&Transposed::scales));
+      .def_prop_ro("shares", view(&Transposed::shares))
+      .def_prop_ro("positions", view(&Transposed::positions));
 
   m.def("check_offsets", [](Integers offsets, int64_t ids, bool closed) {
     check_offsets(span(offsets), ids, closed);
@@ -61,10 +64,13 @@ void bind_optimizers(nb::module_& m) {
       .def_ro("eps", &TableStep::eps)
       .def_ro("mean_gain", &TableStep::mean_gain)
       .def_ro("square_gain", &TableStep::square_gain)
-      .def_ro("scale", &TableStep::scale)
+      .def_rw("scale", &TableStep::scale)
       .def_ro("max_gradient", &TableStep::max_gradient)
       .def_ro("l2", &TableStep::l2)
       .def_ro("shrink", &TableStep::shrink);
+  m.def("bytes_of_steps", [](const std::vector<TableStep>& steps) {
+    return nb::bytes(steps.data(), steps.size() * sizeof(TableStep));
+  });
 }
 
 void bind_cpu(nb::module_& m) {
@@ -88,9 +94,9 @@ void bind_cpu(nb::module_& m) {
       .def(nb::init<const std::string&>())
       .def(
           "pool",
-          [](const Kernels& kernels, const Arena& arena, const Lookup& lookup,
+          [](const Kernels& kernels, const Arena& arena, const Lookup& lookup, Factors weights,
              const Array2<float>& out,
-             int threads) { kernels.pool(arena, lookup, out.data(), threads); },
+             int threads) { kernels.pool(arena, lookup, or_null(weights), out.data(), threads); },
           WithoutGil())
       .def(
           "weight_gradients",
@@ -101,16 +107,19 @@ void bind_cpu(nb::module_& m) {
           WithoutGil())
       .def(
           "sum_gradients",
-          [](const Kernels& kernels, const Transposed& plan, Gradient gradient,
+          [](const Kernels& kernels, const Transposed& plan, Gradient gradient, Factors scales,
              const Array2<float>& out, int threads) {
-            return kernels.sum_gradients(plan, gradient.data(), out.shape(1), out.data(), threads);
+            return kernels.sum_gradients(plan, gradient.data(), or_null(scales), out.shape(1),
+                                         out.data(), threads);
           },
           WithoutGil())
       .def(
           "update",
           [](const Kernels& kernels, const Arena& arena, const Transposed& plan, Gradient gradient,
-             bool fused, Optimizer optimizer, const std::vector<TableStep>& steps, int threads) {
-            kernels.update(arena, plan, gradient.data(), fused, optimizer, steps, threads);
+             Factors scales, bool fused, Optimizer optimizer, const std::vector<TableStep>& steps,
+             int threads) {
+            kernels.update(arena, plan, gradient.data(), or_null(scales), fused, optimizer, steps,
+                           threads);
           },
           WithoutGil());
 }

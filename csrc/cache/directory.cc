@@ -3,6 +3,7 @@
 // in the History.
 #include "cache/directory.h"
 
+#include <atomic>
 #include <mutex>
 
 #include "common/errors.h"
@@ -228,7 +229,8 @@ int32_t Directory::take_free() {
   return slot;
 }
 
-// The rows of the last demand are never chosen: they are in use, or about to be updated.
+// The rows of the last demand are never chosen: they are in use, or about to be updated. Nor are
+// those of the load being placed, whose generation could not tell one slot's two rows apart.
 int32_t Directory::choose_victim(bool spare_awaited) {
   int32_t best = kNoSlot;
   uint64_t lowest = UINT64_MAX;
@@ -237,7 +239,8 @@ int32_t Directory::choose_victim(bool spare_awaited) {
     for (int32_t at = victim_hand_; at < end; ++at) {
       const Slot& slot = slots_[at];
       const uint64_t worth = uint64_t(slot.count) << 32 | slot.demanded;
-      if (worth >= lowest || slot.demanded == clock_ || (spare_awaited && awaited(slot))) continue;
+      if (worth >= lowest || slot.demanded == clock_ || slot.load == last_load_) continue;
+      if (spare_awaited && awaited(slot)) continue;
       lowest = worth;
       best = at;
     }
@@ -260,16 +263,19 @@ void Directory::release(int32_t slot) {
   free_ = slot;
 }
 
-Buffer<int64_t> Directory::complete(const Transfer& transfer) {
-  Buffer<int64_t> wanted;
-  wanted.reserve(transfer.missing.slots.size());
+Buffer<int64_t> Directory::wanted(const Transfer& transfer) const {
+  Buffer<int64_t> indices;
+  indices.reserve(transfer.missing.slots.size());
   for (int64_t i = 0; i < std::ssize(transfer.missing.slots); ++i) {
-    Slot& slot = slots_[transfer.missing.slots[i]];
-    if (slot.load != transfer.load) continue;
-    slot.load = 0;
-    wanted.push_back(i);
+    if (slots_[transfer.missing.slots[i]].load == transfer.load) indices.push_back(i);
   }
-  return wanted;
+  return indices;
+}
+
+void Directory::complete(const Transfer& transfer) {
+  for (int64_t slot : transfer.missing.slots) {
+    if (slots_[slot].load == transfer.load) slots_[slot].load = 0;
+  }
 }
 
 void Directory::abandon(const Transfer& transfer) {
@@ -278,12 +284,17 @@ void Directory::abandon(const Transfer& transfer) {
   }
 }
 
-void Directory::mark_dirty(const RowSet& rows) {
-  for (int32_t at : rows.slots) {
-    SSDTABLE_CHECK(at != kNoSlot && slots_[at].demanded == clock_ && slots_[at].load == 0);
-    dirty_ += !slots_[at].dirty;
-    slots_[at].dirty = true;
-  }
+void Directory::mark_dirty(const RowSet& rows, int threads) {
+  parallel_for(rows.size(), kRowsPerTask, threads, [&](int64_t begin, int64_t end) {
+    int64_t were_clean = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      const int32_t at = rows.slots[i];
+      SSDTABLE_CHECK(at != kNoSlot && slots_[at].demanded == clock_ && slots_[at].load == 0);
+      were_clean += !slots_[at].dirty;
+      slots_[at].dirty = true;
+    }
+    std::atomic_ref(dirty_) += were_clean;
+  });
 }
 
 SlotList Directory::take_dirty(int64_t most) {

@@ -68,14 +68,16 @@ class Directory {
   // Follows find(): gives slots to the rows that had none, up to `most` of them.
   void place(RowSet& rows, Purpose purpose, int64_t most, Transfer& transfer);
 
-  // Makes a load's slots ready. Returns the indices of the rows that are still wanted.
-  Buffer<int64_t> complete(const Transfer& transfer);
+  // The indices of those of a load's rows that still have their slots.
+  Buffer<int64_t> wanted(const Transfer& transfer) const;
+  // Makes those slots ready.
+  void complete(const Transfer& transfer);
   // Frees the slots of a load that failed.
   void abandon(const Transfer& transfer);
   void withdraw_announcements() { live_announcements_ = 0; }
 
   // The rows must have just been demanded and loaded.
-  void mark_dirty(const RowSet& rows);
+  void mark_dirty(const RowSet& rows, int threads);
   // Returns up to `most` dirty rows, and marks them clean.
   SlotList take_dirty(int64_t most);
 

@@ -16,6 +16,16 @@ struct RowSet {
   Buffer<int32_t> lookups;  // [rows]: how often the batch names each row
   Buffer<int32_t> slots;    // [rows]: where each row was when last staged, or kNoSlot
 
+  // `tables` must ascend. Each row counts as one lookup.
+  static RowSet of(const uint16_t* tables, const int64_t* ids, int64_t count) {
+    RowSet rows{
+        {0}, {ids, ids + count}, Buffer<int32_t>(count, 1), Buffer<int32_t>(count, kNoSlot)};
+    for (int table = 0; rows.starts.back() < count; ++table) {
+      rows.starts.push_back(std::upper_bound(tables, tables + count, table) - tables);
+    }
+    return rows;
+  }
+
   int64_t size() const { return std::ssize(ids); }
   int64_t tables() const { return std::ssize(starts) - 1; }
 

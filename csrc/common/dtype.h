@@ -80,7 +80,7 @@ struct Float16 {
 
 // Calls `body` with a value of the type that `dtype` names.
 template <class Body>
-SSDTABLE_PORTABLE auto with_dtype(Dtype dtype, Body&& body) {
+SSDTABLE_INLINE auto with_dtype(Dtype dtype, Body&& body) {
   if (dtype == Dtype::kFloat16) return body(Float16{});
   if (dtype == Dtype::kBfloat16) return body(Bfloat16{});
   return body(Float32{});

@@ -3,9 +3,8 @@
 #include <numeric>
 
 #include "common/errors.h"
-#include "common/hash.h"
-#include "common/index_set.h"
 #include "common/thread_pool.h"
+#include "kernels/distinct.h"
 
 namespace ssdtable {
 namespace {
@@ -46,8 +45,7 @@ void check_offsets(std::span<const int64_t> offsets, int64_t ids, bool closed) {
 }
 
 Lookup::Lookup(const BatchLayout& layout, std::span<const int64_t> ids,
-               std::span<const int64_t> batch_offsets, bool closed, const float* batch_weights,
-               int threads) {
+               std::span<const int64_t> batch_offsets, bool closed, bool weighted, int threads) {
   const int64_t id_count = std::ssize(ids);
   if (id_count > INT32_MAX) {
     fail(kInvalidValue, "the batch has ", id_count, " ids; the limit is ", INT32_MAX);
@@ -94,8 +92,9 @@ Lookup::Lookup(const BatchLayout& layout, std::span<const int64_t> ids,
         offsets[bag] = entry + i;
         targets[bag] = (position + i) * layout.columns;
       }
-      if (batch_weights) {
-        weights.insert(weights.end(), batch_weights + position, batch_weights + position + size);
+      if (weighted) {
+        positions.resize(entry + size);
+        std::iota(positions.begin() + entry, positions.end(), uint32_t(position));
       }
       entry += size;
     }
@@ -118,18 +117,16 @@ void Lookup::find_distinct(const BatchLayout& layout, const int64_t* ids, int th
   rows.starts.assign(tables + 1, 0);
 
   for_each_table(tables, std::ssize(entries), threads, [&](int64_t t) {
-    int64_t* const seen = distinct.data() + first_entry(t);
-    int32_t* out = entries.data() + first_entry(t);
-    int32_t count = 0;
-    IndexSet known(first_entry(t + 1) - first_entry(t));
-    for (const Span* span = first_span[t]; span != first_span[t + 1]; ++span) {
-      for (const int64_t id : std::span(ids + span->position, span->size)) {
-        int32_t& row = known.entry(mix64(id), [&](int32_t i) { return seen[i] == id; });
-        if (row == IndexSet::kAbsent) seen[row = count++] = id;
-        *out++ = row;
-      }
+    const int64_t first = first_entry(t), count = first_entry(t + 1) - first;
+    const std::span features(first_span[t], first_span[t + 1]);
+    Buffer<int64_t> joined;
+    for (const auto [position, size] : features) {
+      if (features.size() > 1) joined.insert(joined.end(), ids + position, ids + position + size);
     }
-    rows.starts[t + 1] = count;
+    const std::span own(features.size() == 1 ? ids + features[0].position : joined.data(), count);
+    const int share = int(threads * count / std::max<int64_t>(1, std::ssize(entries)));
+    rows.starts[t + 1] =
+        number_distinct(own, distinct.data() + first, entries.data() + first, share);
   });
 
   std::partial_sum(rows.starts.begin(), rows.starts.end(), rows.starts.begin());
@@ -180,9 +177,9 @@ Transposed Lookup::transpose(const std::vector<bool>& active, int threads) const
     result.offsets[r + 1] = terms;
     terms += kept.lookups[r];
   }
-  const bool scaled = !weights.empty() || !divisors.empty();
   result.sources.resize(terms);
-  result.scales.resize(scaled ? terms : 0);
+  result.shares.resize(divisors.empty() ? 0 : terms);
+  result.positions.resize(positions.empty() ? 0 : terms);
   for_each_table(rows.tables(), terms, threads, [&](int64_t t) {
     if (!active[t]) return;
     const int64_t shift = 1 + kept.starts[t] - rows.starts[t];
@@ -192,20 +189,11 @@ Transposed Lookup::transpose(const std::vector<bool>& active, int threads) const
       for (int64_t k = offsets[bag]; k < end; ++k) {
         const int64_t term = result.offsets[entries[k] + shift]++;
         result.sources[term] = target;
-        if (scaled) result.scales[term] = weights.empty() ? share : weights[k] * share;
+        if (!divisors.empty()) result.shares[term] = share;
+        if (!positions.empty()) result.positions[term] = positions[k];
       }
     }
   });
-  return result;
-}
-
-Buffer<int64_t> Lookup::positions() const {
-  Buffer<int64_t> result(entries.size());
-  auto out = result.begin();
-  for (const auto [position, size] : spans_) {
-    std::iota(out, out + size, position);
-    out += size;
-  }
   return result;
 }
 

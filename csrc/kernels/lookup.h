@@ -1,5 +1,6 @@
 // Plans one batch for the tables that share an arena: checks it, finds its distinct rows and lays
 // out what every kernel backend needs. A plan owns its arrays, so the caller may reuse its own.
+// Per-sample weights are no part of it, since they may be on a GPU.
 //
 // A batch is in FBGEMM's layout: feature f's bags are offsets[f * B] to offsets[(f + 1) * B].
 #pragma once
@@ -37,7 +38,8 @@ struct Transposed {
   RowSet rows;
   Buffer<int64_t> offsets;
   Buffer<int64_t> sources;
-  Buffer<float> scales;  // empty if all are 1
+  Buffer<float> shares;       // the part of each term's scale that a mean gives; empty if all are 1
+  Buffer<int32_t> positions;  // of each term's weight in the caller's, if it has any
 };
 
 // Throws unless `offsets` start at zero, never fall and stay within `ids`. If `closed`, the last
@@ -47,13 +49,10 @@ void check_offsets(std::span<const int64_t> offsets, int64_t ids, bool closed);
 // See Bags in arguments.h. Bags and entries are in table order, not the caller's.
 struct Lookup {
   Lookup(const BatchLayout& layout, std::span<const int64_t> ids,
-         std::span<const int64_t> batch_offsets, bool closed, const float* batch_weights,
-         int threads);
+         std::span<const int64_t> batch_offsets, bool closed, bool weighted, int threads);
 
   // Leaves out the tables that are not `active`.
   Transposed transpose(const std::vector<bool>& active, int threads) const;
-  // Each entry's position in the caller's ids.
-  Buffer<int64_t> positions() const;
 
   RowSet rows;
   int64_t output_rows;
@@ -61,7 +60,7 @@ struct Lookup {
   Buffer<int64_t> targets;
   Buffer<float> divisors;  // empty if all are 1
   Buffer<int32_t> entries;
-  Buffer<float> weights;  // empty if all are 1
+  Buffer<int32_t> positions;  // of each entry in the caller's ids; empty unless `weighted`
 
  private:
   struct Span {

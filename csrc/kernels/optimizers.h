@@ -1,7 +1,7 @@
 // Optimizer arithmetic, for one element at a time.
 //
 // A row's state is kColumnFields vectors of `dim` floats, then one float if kRowField, in the
-// order of the fields that ssdtable/optim.py names. Each rule gives:
+// order of the fields that ssdtable/optim/rules.py names. Each rule gives:
 //   row(step, mean_square, state)         once a row, if kRowField: a value for all its columns
 //   change(step, g, shared, first, second)  once a column: what to subtract from the weight
 #pragma once
@@ -22,7 +22,7 @@ struct TableStep {
   float eps;
   float mean_gain;    // 1 - beta1
   float square_gain;  // 1 - beta2
-  float scale;        // of the gradient
+  float scale;        // of the gradient; at zero, the rows are left alone
   float max_gradient;
   float l2;
   float shrink;  // of the weight: decoupled weight decay
@@ -100,7 +100,7 @@ struct PartialRowwiseAdam {
 
 // Calls `body` with a value of the rule that `optimizer` names.
 template <class Body>
-SSDTABLE_PORTABLE auto with_optimizer(Optimizer optimizer, Body&& body) {
+SSDTABLE_INLINE auto with_optimizer(Optimizer optimizer, Body&& body) {
   if (optimizer == Optimizer::kAdagrad) return body(Adagrad{});
   if (optimizer == Optimizer::kRowwiseAdagrad) return body(RowwiseAdagrad{});
   if (optimizer == Optimizer::kAdam) return body(Adam{});

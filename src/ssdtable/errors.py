@@ -35,6 +35,10 @@ class StateError(Error, RuntimeError):
     """The store is closed, read-only, inherited through a fork or stopped by a failure."""
 
 
+class OutOfMemoryError(Error, RuntimeError):
+    """A GPU has no room. The store is intact. It is also a `torch.cuda.OutOfMemoryError`."""
+
+
 class StorageError(Error, OSError):
     """The disk or the file system refused an operation."""
 

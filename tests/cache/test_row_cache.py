@@ -98,6 +98,18 @@ def test_announced_rows_are_kept_over_frequent_ones():
         assert module.stats().rows_computed == 60 + 30 + 200
 
 
+def test_a_lookahead_that_ends_inside_another_mixes_up_no_rows():
+    with table() as module:
+        ids = torch.arange(2000)
+        module.write(ids, ids[:, None].expand(-1, 4))
+        for _ in range(5):
+            values(module, range(1900, 2000))
+        first = module._groups.announce(module._upcoming(ids[:60]))
+        list(module.lookahead([]))
+        module._groups.prefetch(first)
+        assert values(module, range(60)) == list(range(60))
+
+
 def test_a_prefetch_between_forward_and_backward_sees_the_update():
     with table() as module:
         out = module(torch.tensor([1, 2]))

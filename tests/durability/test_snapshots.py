@@ -1,8 +1,9 @@
-import os
 import shutil
 import signal
 import tempfile
+from functools import partial
 from pathlib import Path
+from signal import SIGINT
 
 import numpy as np
 import pytest
@@ -145,16 +146,17 @@ def test_a_snapshot_taken_after_the_commits_were_lost_is_the_newest(store, path)
 
 
 def test_a_restore_that_is_interrupted_once_it_has_switched_is_committed_by_close(
-    store, path, monkeypatch
+    store, path, monkeypatch, request
 ):
     for value in (1, 2):
         put(store, value)
         store.snapshot(str(value))
     stop = store._database._stop
+    # A job that is started in the background ignores the signal.
+    request.addfinalizer(partial(signal.signal, SIGINT, signal.getsignal(SIGINT)))
+    signal.signal(SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            store._database, "_stop", lambda: (os.kill(os.getpid(), signal.SIGINT), stop())
-        )
+        patch.setattr(store._database, "_stop", lambda: (signal.raise_signal(SIGINT), stop()))
         with pytest.raises(KeyboardInterrupt):
             store.restore("1")
     assert store.read("t", 0) == 1

@@ -6,8 +6,8 @@ import torch
 
 import ssdtable
 from ssdtable import Constant, Normal, Shard, Table, _core, optim
-from ssdtable.cache.arena import Arena
-from ssdtable.kernels import available, choose
+from ssdtable.kernels import available
+from ssdtable.kernels.protocol import Steps, Terms
 from tests.support.stores import same_bits
 
 LR, EPS, BETAS = 0.1, 0.01, (0.8, 0.9)
@@ -85,7 +85,7 @@ def test_updates_below_the_precision_of_a_16_bit_row_add_up(dtype, start, nudge,
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_every_backend_and_every_shard_rounds_alike(dtype):
+def test_every_backend_and_every_shard_rounds_alike(dtype, device):
     generator = torch.Generator().manual_seed(0)
     scales = 10 ** torch.linspace(-9, 5.2, 60)[:, None]
     gradient = torch.randn(60, 40, generator=generator) * scales
@@ -95,24 +95,30 @@ def test_every_backend_and_every_shard_rounds_alike(dtype):
     assert expected[0, 0].isnan()
     assert expected[0, 1:3].tolist() == [-torch.inf, torch.inf]
     part = Table("part", None, 9, dtype, whole.init, shard=Shard("whole", 7, 20))
-    for name in available():
+    for name in available(torch.device(device, 0 if device != "cpu" else None)):
         np.testing.assert_array_equal(train_sgd(whole, [gradient] * 2, ids, name), expected)
         found = train_sgd(part, [gradient[:, 20:29]] * 2, ids - 7, name)
         assert same_bits(found, expected[:, 20:29])
 
 
-def test_rows_past_2_to_the_31_elements_of_an_arena(kernels):
+def test_rows_past_2_to_the_31_elements_of_an_arena(kernels, device):
+    if device == "standin" and kernels:
+        pytest.skip("the stand-in would copy the arena for each torch operation")
+    module = ssdtable.Embedding(1, 1, optimizer=None, kernels=kernels)
+    place = module._groups.place
     dim, slot = 4096, 2**19 + 3
-    arena = Arena(slot + 1, Table("t", None, dim, "bfloat16"), 0)  # 4 GiB, none of it touched
+    arena = place.arena(slot + 1, Table("t", None, dim, "bfloat16"), 0)  # 4 GiB
     arena.rows[slot] = 3
     tables = [_core.TableFeatures("t", None, [_core.Feature(0, 0, False)])]
     layout = _core.BatchLayout(tables, 1, dim, True)
-    lookup = layout.plan(np.array([7, 7]), np.array([0]), False, None, 1)
+    lookup = layout.plan(np.array([7, 7]), np.array([0]), False, False, 1)
     lookup.rows.slots[:] = slot
-    backend, out = choose(kernels), torch.empty(1, dim)
-    backend.pool(arena, lookup, out)
+    out = torch.empty(1, dim, device=place.device)
+    place.kernels.pool(arena, lookup, None, out)
     assert (out == 6).all()
     step = _core.TableStep(_core.Stream(0, 0, 0), 1, rate=1)
     plan = lookup.transpose([True], 1)
-    backend.update(arena, plan, torch.ones(1, dim), True, _core.Optimizer.sgd, [step])
-    assert (arena.rows[slot] == 1).all()
+    terms = Terms(plan, torch.ones_like(out), None)
+    place.kernels.prepare_update(arena, terms, Steps(_core.Optimizer.sgd, [step], None))()
+    assert (arena.gather(np.array([slot])).rows.view(np.uint16) == 0x3F80).all()  # ones
+    module.close()

@@ -85,7 +85,7 @@ def tables(path, **options):
         (
             ValueError,
             "more than this machine's",
-            lambda p: EmbeddingBag(None, 4096, path=p, cache="9TB", optimizer=None),
+            lambda p: EmbeddingBag(None, 4096, path=p, cache="9TB", device="cpu", optimizer=None),
         ),
         (ValueError, "mode is 'avg'", lambda p: bag(p, mode="avg")),
         (ValueError, "dtype is 'float64'", lambda p: bag(p, dtype=torch.float64)),

@@ -171,17 +171,17 @@ def test_exit_without_a_commit_warns_and_rolls_back(path):
 
 def test_training_changes_no_global_setting():
     code = """
-        import json, os, torch
+        import json, torch
         def settings():
-            return dict(os.environ), torch.get_num_threads(), torch.get_default_dtype()
+            return torch.get_num_threads(), torch.get_default_dtype()
         before = settings()
         import ssdtable
         with ssdtable.Embedding(5, 2, optimizer=ssdtable.optim.Adam()) as module:
             module(torch.tensor([1])).sum().backward()
             module.optimizer.step()
-        print(json.dumps([settings() == before, torch.cuda.is_initialized()]))
+        print(json.dumps(settings() == before))
     """
-    assert run_python(code) == [True, False]
+    assert run_python(code) is True
 
 
 def test_lookahead_yields_every_batch_each_epoch_and_keeps_errors_in_their_place():

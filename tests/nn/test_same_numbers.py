@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 
+from ssdtable import _core
 from ssdtable.kernels import available
 from tests.support.programs import OPTIMIZERS, Fbgemm, Torch, play, play_ours, programs
 from tests.support.stores import Unruly, engines_wrapped, same_bits
@@ -45,7 +47,7 @@ def test_training_matches_fbgemm(program):
 
 @settings(max_examples=25)
 @given(programs(list(OPTIMIZERS), DIMS, extras=EXTRAS))
-def test_simd_kernels_match_the_reference(program):
+def test_compiled_kernels_match_the_reference(program):
     assert_close(play_ours(program), play_ours(program, kernels="reference"))
 
 
@@ -83,10 +85,19 @@ def test_bits_do_not_depend_on_threads(program):
         torch.set_num_threads(before)
 
 
+def test_threads_that_share_one_tables_ids_plan_as_one_does():
+    tables = [_core.TableFeatures("t", None, [_core.Feature(f, 0, False) for f in range(2)])]
+    layout = _core.BatchLayout(tables, 2, 1, False)
+    ids = np.random.default_rng(0).zipf(1.1, 100_001) * -3
+    one, many = (layout.plan(ids, np.array([0, 70]), False, False, threads) for threads in (1, 8))
+    assert one.rows.ids.tolist() == many.rows.ids.tolist() == list(dict.fromkeys(ids.tolist()))
+    assert np.array_equal(many.rows.ids[many.entries], ids)
+
+
 @settings(max_examples=15)
 @given(any_program)
 def test_bits_do_not_depend_on_the_instruction_set(program):
-    first, *others = (play_ours(program, kernels=name) for name in available()[:-1])
+    first, *others = (play_ours(program, kernels=name, device="cpu") for name in available()[:-1])
     for other in others:
         assert_identical(other, first)
 

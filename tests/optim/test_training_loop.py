@@ -35,7 +35,7 @@ def loss(model, shift):
 def clipping(model, optimizer):
     for step in range(4):
         loss(model, step).backward()
-        yield torch.nn.utils.clip_grad_norm_(model.parameters(), 1 + step)
+        yield torch.nn.utils.clip_grad_norm_(model.parameters(), 1 + step).item()
         optimizer.step()
         model.zero_grad()
 
@@ -44,7 +44,7 @@ def accumulation(model, optimizer):
     for step in range(3):
         for part in range(3):
             loss(model, step + part).backward()
-            yield torch.nn.utils.clip_grad_norm_(model.parameters(), 2)
+            yield torch.nn.utils.clip_grad_norm_(model.parameters(), 2).item()
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
 

@@ -31,13 +31,13 @@ const T* or_null(const Buffer<T>& buffer) {
   return buffer.empty() ? nullptr : buffer.data();
 }
 
-Bags bags_of(const Lookup& l) {
-  return {l.offsets.data(), l.targets.data(),   or_null(l.divisors),
-          l.entries.data(), or_null(l.weights), l.rows.slots.data()};
+Bags bags_of(const Lookup& l, const float* weights) {
+  return {l.offsets.data(), l.targets.data(), or_null(l.divisors),
+          l.entries.data(), weights,          l.rows.slots.data()};
 }
 
-Terms terms_of(const Transposed& plan, const float* gradient) {
-  return {plan.offsets.data(), plan.sources.data(), or_null(plan.scales), gradient};
+Terms terms_of(const Transposed& plan, const float* gradient, const float* scales) {
+  return {plan.offsets.data(), plan.sources.data(), scales, gradient};
 }
 
 // Runs body(begin, end) over the segments that `offsets` bound, in tasks of about equal work.
@@ -63,23 +63,25 @@ Kernels::Kernels(const std::string& instruction_set) : set_(nullptr) {
   if (!set_) fail(kInvalidValue, "this processor cannot run ", instruction_set, " kernels");
 }
 
-void Kernels::pool(const Arena& arena, const Lookup& lookup, float* out, int threads) const {
-  const Bags bags = bags_of(lookup);
+void Kernels::pool(const Arena& arena, const Lookup& lookup, const float* weights, float* out,
+                   int threads) const {
+  const Bags bags = bags_of(lookup, weights);
   over_segments(lookup.offsets, arena.dim, threads,
                 [&](int64_t begin, int64_t end) { set_->pool(arena, bags, begin, end, out); });
 }
 
 void Kernels::weight_gradients(const Arena& arena, const Lookup& lookup, const float* gradient,
                                float* out, int threads) const {
-  const Bags bags = bags_of(lookup);
+  const Bags bags = bags_of(lookup, nullptr);
   over_segments(lookup.offsets, arena.dim, threads, [&](int64_t begin, int64_t end) {
     set_->weight_gradients(arena, bags, gradient, begin, end, out);
   });
 }
 
 std::vector<double> Kernels::sum_gradients(const Transposed& plan, const float* gradient,
-                                           int64_t dim, float* out, int threads) const {
-  const Terms terms = terms_of(plan, gradient);
+                                           const float* scales, int64_t dim, float* out,
+                                           int threads) const {
+  const Terms terms = terms_of(plan, gradient, scales);
   Buffer<double> squares(plan.rows.size());
   over_segments(plan.offsets, dim, threads, [&](int64_t begin, int64_t end) {
     set_->sum_gradients(terms, dim, begin, end, out, squares.data());
@@ -91,13 +93,15 @@ std::vector<double> Kernels::sum_gradients(const Transposed& plan, const float* 
   return norms;
 }
 
-void Kernels::update(const Arena& arena, const Transposed& plan, const float* gradient, bool fused,
-                     Optimizer optimizer, const std::vector<TableStep>& steps, int threads) const {
+void Kernels::update(const Arena& arena, const Transposed& plan, const float* gradient,
+                     const float* scales, bool fused, Optimizer optimizer,
+                     const std::vector<TableStep>& steps, int threads) const {
   SSDTABLE_CHECK(std::ssize(steps) == plan.rows.tables());
   with_optimizer(optimizer, [&]<class Rule>(Rule) {
     SSDTABLE_CHECK(arena.state_floats == Rule::kColumnFields * arena.dim + Rule::kRowField);
   });
-  const Terms terms = fused ? terms_of(plan, gradient) : Terms{nullptr, nullptr, nullptr, gradient};
+  const Terms terms =
+      fused ? terms_of(plan, gradient, scales) : Terms{nullptr, nullptr, nullptr, gradient};
   over_segments(plan.offsets, arena.dim, threads, [&](int64_t begin, int64_t end) {
     Buffer<float> scratch(arena.dim);
     plan.rows.by_table(begin, end, [&](uint16_t table, int64_t from, int64_t to) {

@@ -19,18 +19,22 @@ class Kernels {
  public:
   explicit Kernels(const std::string& instruction_set);
 
-  void pool(const Arena& arena, const Lookup& lookup, float* out, int threads) const;
+  // `weights` has one for each entry, and `scales` one for each term. Either may be null.
+  void pool(const Arena& arena, const Lookup& lookup, const float* weights, float* out,
+            int threads) const;
 
   void weight_gradients(const Arena& arena, const Lookup& lookup, const float* gradient, float* out,
                         int threads) const;
 
   // Returns the 2-norm of each table's rows of `out`.
-  std::vector<double> sum_gradients(const Transposed& plan, const float* gradient, int64_t dim,
-                                    float* out, int threads) const;
+  std::vector<double> sum_gradients(const Transposed& plan, const float* gradient,
+                                    const float* scales, int64_t dim, float* out,
+                                    int threads) const;
 
   // If `fused`, `gradient` is the output's; otherwise it is what sum_gradients() wrote.
-  void update(const Arena& arena, const Transposed& plan, const float* gradient, bool fused,
-              Optimizer optimizer, const std::vector<TableStep>& steps, int threads) const;
+  void update(const Arena& arena, const Transposed& plan, const float* gradient,
+              const float* scales, bool fused, Optimizer optimizer,
+              const std::vector<TableStep>& steps, int threads) const;
 
  private:
   const InstructionSet* set_;

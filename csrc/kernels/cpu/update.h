@@ -39,6 +39,7 @@ void update_rows(const Arena arena, const Terms terms, const Update table, int64
   using Bits = typename T::Bits;
   const int64_t dim = arena.dim;
   const TableStep step = *table.step;
+  if (step.scale == 0) return;
   const auto row = [=](int64_t r) { return static_cast<Bits*>(arena.rows) + table.slots[r] * dim; };
   const auto state = [=](int64_t r) { return arena.state + table.slots[r] * arena.state_floats; };
   for (int64_t r = begin; r < end; ++r) {

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ssdtable.bench.workload import Batch
+from ssdtable.cache.devices import synchronize
 from ssdtable.nn import EmbeddingTables
 from ssdtable.store.store import Store
 
@@ -45,6 +46,7 @@ def take_steps(
 def train(module: EmbeddingTables, batches: Sequence[Batch], gradient: Tensor, depth: int) -> None:
     """Takes the steps, and waits for all the work that they cause."""
     take_steps(module, batches, gradient, depth)
+    synchronize(module.device)
     settle(module.store)
 
 

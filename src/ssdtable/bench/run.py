@@ -24,6 +24,7 @@ _READ_BYTES = 32 * MIB
 @dataclass(frozen=True)
 class Settings:
     cache: Size
+    host_cache: Size | None
     io_memory: Size
     optimizer: str
     device: str
@@ -40,6 +41,7 @@ def run(
         workload.tables,
         path=path,
         cache=settings.cache,
+        host_cache=settings.host_cache,
         io_memory=settings.io_memory,
         optimizer=getattr(optim, settings.optimizer)(),
         device=settings.device,
@@ -63,6 +65,8 @@ def run(
         "lookups_per_step": workload.lookups,
         **asdict(settings),
         "cache": stats.cache_budget_bytes,
+        "host_cache": stats.host_cache_budget_bytes,
+        "device": stats.device,
         "io_memory": stats.io_budget_bytes,
         "engine": stats.engine,
         "kernels": stats.kernels,
@@ -80,7 +84,11 @@ def _training(
     settings: Settings,
     announce: Callable[[str], object],
 ) -> dict[str, dict[str, float]]:
-    stream, gradient, steps = workload.batches(), workload.gradient(), settings.steps
+    stream, gradient, steps = (
+        workload.batches(),
+        workload.gradient().to(module.device),
+        settings.steps,
+    )
     announce("Filling the cache")
     for start in range(0, settings.warmup_steps, 50):
         train(module, _take(stream, min(50, settings.warmup_steps - start)), gradient, _DEPTH)

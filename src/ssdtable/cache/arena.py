@@ -1,9 +1,15 @@
 """The memory that cached rows live in."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from ssdtable import _core
+from ssdtable._arguments import INT64_MAX
 from ssdtable.store.arrays import Bytes, Indices
 from ssdtable.store.codec import Records
 from ssdtable.store.table import Table
@@ -11,19 +17,48 @@ from ssdtable.store.table import Table
 _CACHE_LINE_BYTES = 64
 
 
-class Arena:
-    """Slots for rows of one width. Memory is taken as slots are first used."""
+class Arena(Protocol):
+    """Slots for rows of one width."""
+
+    rows: Tensor  #: `[slots, dim]`, in the tables' dtype
+    state: Tensor  #: `[slots, state_floats]`
+    most_sent_bytes: int  #: in one `send`, unless it is of one row
+
+    def follow_stream(self) -> None:
+        """Orders what the caller's stream does next after all earlier use of the arena."""
+
+    def send(self, slots: Indices, receive: Callable[[Records], None]) -> Future[None] | None:
+        """Gives `receive` the slots' rows as they are now: at once, or by the future returned."""
+
+    def gather(self, slots: Indices) -> Records: ...
+
+    def scatter(self, slots: Indices, records: Records) -> None: ...
+
+
+# Takes the number of slots, a table of the rows' shape, and the floats of state for each row.
+MakeArena = Callable[[int, Table, int], Arena]
+
+
+class HostArena:
+    """See `Arena`. Memory is taken as slots are first used."""
+
+    most_sent_bytes = INT64_MAX
 
     def __init__(self, slots: int, shape: Table, state_floats: int) -> None:
         self._host = Records(
             _aligned(slots * shape.row_bytes).reshape(slots, shape.row_bytes),
             _aligned(slots * state_floats * 4).view(np.float32).reshape(slots, state_floats),
         )
-        #: `[slots, dim]`, in the tables' dtype.
-        self.rows = torch.from_numpy(self._host.rows).view(getattr(torch, shape.dtype))
-        #: `[slots, state_floats]`.
-        self.state = torch.from_numpy(self._host.state)
+        with torch.inference_mode(False):
+            self.rows = torch.from_numpy(self._host.rows).view(getattr(torch, shape.dtype))
+            self.state = torch.from_numpy(self._host.state)
         self.native = _core.Arena(*self._host, _core.Dtype[shape.dtype])
+
+    def follow_stream(self) -> None:
+        pass
+
+    def send(self, slots: Indices, receive: Callable[[Records], None]) -> None:
+        receive(self.gather(slots))
 
     def gather(self, slots: Indices) -> Records:
         return Records(self._host.rows.take(slots, axis=0), self._host.state.take(slots, axis=0))

@@ -1,4 +1,4 @@
-"""Divides `cache=` among the arenas of a module."""
+"""Divides `cache=` or `host_cache=` among the arenas of a module."""
 
 import os
 from bisect import bisect_right
@@ -27,7 +27,7 @@ class Need(NamedTuple):
         return min(wanted, self.rows or wanted, _core.MOST_SLOTS)
 
 
-def divide(cache: Size, needs: Sequence[Need]) -> tuple[int, list[int]]:
+def divide(name: str, cache: Size, needs: Sequence[Need], in_ram: bool) -> tuple[int, list[int]]:
     """The budget in bytes, and each arena's slots.
 
     Every feature gets the same number of slots, and an arena that can hold all its rows leaves the
@@ -37,11 +37,11 @@ def divide(cache: Size, needs: Sequence[Need]) -> tuple[int, list[int]]:
     def cost(per_feature: int) -> int:
         return sum(need.bytes(need.slots(per_feature)) for need in needs)
 
-    budget = parse_size("cache", cache, cost(0))
+    budget = parse_size(name, cache, cost(0))
     per_feature = bisect_right(range(_core.MOST_SLOTS + 1), budget, key=cost) - 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if cost(per_feature) > memory:
+    if in_ram and cost(per_feature) > memory:
         raise InvalidValueError(
-            f"cache is {cache!r}, more than this machine's {format_size(memory)} of memory"
+            f"{name} is {cache!r}, more than this machine's {format_size(memory)} of memory"
         )
     return budget, [need.slots(per_feature) for need in needs]

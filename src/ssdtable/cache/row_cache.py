@@ -1,9 +1,9 @@
-"""The cache for tables of one width: moves rows between an arena and the store.
+"""The cache for tables of one width: moves rows between an arena and the tier below.
 
 Invariants (the directory's own are in csrc/cache/directory.h)
 - Only the thread that holds the store's lock touches the arena or the directory. Background
   threads fill buffers of their own, which a later call copies in.
-- A dirty row is in the write queue before its slot is reused, and so before any read of it starts.
+- A dirty row is in the outbox before its slot is reused, and so before any read of it starts.
 - Every loading slot belongs to an entry of `_loads`.
 """
 
@@ -16,38 +16,38 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ssdtable import _core
 from ssdtable._core import Purpose, RowSet
-from ssdtable.cache.arena import Arena
+from ssdtable.cache.arena import Arena, MakeArena
+from ssdtable.cache.outbox import Outbox
+from ssdtable.cache.tiers import Fetched, HostTier, StoreTier, Traffic
 from ssdtable.errors import SsdtableWarning, StorageError
 from ssdtable.store import arrays
-from ssdtable.store.access import fetch
 from ssdtable.store.codec import Addresses, Codec, Records
 from ssdtable.store.database import Database
 from ssdtable.store.engines.protocol import KEY_BYTES
 from ssdtable.store.manifest import Layout
 
 
-@dataclass
-class Traffic:
-    rows_read: int = 0
-    rows_computed: int = 0
-    rows_written: int = 0
-    read_wait_seconds: float = 0.0
-    write_wait_seconds: float = 0.0
+class Room(NamedTuple):
+    """What a cache keeps its rows in."""
+
+    arena: Arena
+    make_arena: MakeArena  # for a batch that does not fit
+    host_slots: int  # of the tier in the host's memory, or zero
 
 
 @dataclass
 class _Load:
     transfer: _core.Transfer
-    result: Callable[[], tuple[Records, int]]
+    result: Callable[[], Fetched]
     version: int  # of the manifest that it decodes by
-    future: Future[tuple[Records, int]] | None = None  # if it runs in the background
+    future: Future[Fetched] | None = None  # if it runs in the background
     queued_bytes: int = 0
 
 
@@ -55,7 +55,7 @@ class RowCache:
     """Implements `store.database.Cache`. The caller holds the store's lock."""
 
     def __init__(
-        self, database: Database, names: Sequence[str], fields: Layout, slots: int, owner: object
+        self, database: Database, names: Sequence[str], fields: Layout, room: Room, owner: object
     ) -> None:
         self._database = database
         self._names = list(names)
@@ -64,13 +64,42 @@ class RowCache:
         self._shape = database.manifest[names[0]].table
         self._state_floats = sum(field.count for field in fields)
         self._record_bytes = self._shape.row_bytes + 4 * self._state_floats
-        self._arena = Arena(slots, self._shape, self._state_floats)
-        self._capacity = slots
         self._loads: dict[int, _Load] = {}
         self._codec_of_version: tuple[int, Codec] | None = None
         self._has_overflowed = False
-        self.directory = _core.Directory(slots)
-        self.traffic = Traffic()
+        self._store = StoreTier(database)
+        self._host: HostTier | None = None
+        self._take(room)
+
+    def _take(self, room: Room) -> None:
+        self._arena, self._make_arena, host_slots = room
+        self._capacity = len(self._arena.rows)
+        self.directory = _core.Directory(self._capacity)
+        if host_slots != self.slots[1]:
+            shape = self._shape, self._state_floats
+            self._host = HostTier(self._database, self._store, host_slots, *shape)
+        self._outbox = Outbox(self._database, self._host or self._store)
+
+    def move(self, room: Room) -> None:
+        """Starts again empty, in another place or at another size."""
+        self.flush()
+        self.settle()
+        with self._database.changing():
+            counters = self.directory.counters
+            self._take(room)
+            self.directory.counters = counters
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        """Its own, and the host tier's."""
+        return self._capacity, self._host.directory.capacity if self._host else 0
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._store.traffic
+
+    def reset_counts(self) -> None:
+        self.directory.counters, self._store.traffic = _core.Counters(), Traffic()
 
     @property
     def _codec(self) -> Codec:
@@ -80,23 +109,15 @@ class RowCache:
             self._codec_of_version = database.version, Codec(tables, self._fields)
         return self._codec_of_version[1]
 
-    @property
-    def used_bytes(self) -> int:
-        return self.directory.size * self._record_bytes + _core.Directory.bytes(self._capacity)
-
-    def resize(self, slots: int) -> None:
-        """Starts again empty, if the size differs."""
-        if slots != self._capacity:
-            self.flush()
-            self.settle()
-            with self._database.changing():
-                counters = self.directory.counters
-                self._arena = Arena(slots, self._shape, self._state_floats)
-                self.directory, self._capacity = _core.Directory(slots), slots
-                self.directory.counters = counters
+    def used_bytes(self, *, host: bool = False) -> int:
+        if not (tier := self._host if host else self):
+            return 0
+        directory = tier.directory
+        return directory.size * self._record_bytes + _core.Directory.bytes(directory.capacity)
 
     def stage(self, rows: RowSet, purpose: Purpose) -> Arena:
         """An arena in which `rows.slots` hold the rows, until the next call."""
+        self._arena.follow_stream()
         if len(rows) > self._capacity:
             return self._overflow(rows, purpose)
         transfer = self.directory.find(rows, purpose, torch.get_num_threads())
@@ -110,11 +131,11 @@ class RowCache:
     def updated(self, rows: RowSet, arena: Arena) -> None:
         """Notes that the rows have changed in the arena that `stage` has just returned."""
         if arena is self._arena:
-            self.directory.mark_dirty(rows)
+            self.directory.mark_dirty(rows, torch.get_num_threads())
         else:
             addresses = _addresses(rows)
             self.directory.evict(*addresses)
-            self._write(addresses, arena, rows.slots)
+            self._outbox.send(self._codec, addresses, arena, rows.slots)
 
     def announce(self, rows: RowSet) -> None:
         """Keeps those of the rows that are cached, or come to be, until they are looked up."""
@@ -130,7 +151,7 @@ class RowCache:
         if len(rows) > self._capacity:
             return
         if transfer := self.directory.find(rows, Purpose.prefetch, torch.get_num_threads()):
-            room = self._database.tuning.read_queue_bytes - self._database.prefetch_bytes
+            room = self._database.tuning.read_queue_bytes - self._database.incoming_bytes()
             self._start_load(rows, Purpose.prefetch, room // self._record_bytes, transfer)
 
     def _start_load(self, rows: RowSet, purpose: Purpose, most: int, to: _core.Transfer) -> None:
@@ -147,9 +168,9 @@ class RowCache:
                 load.queued_bytes = len(to.missing) * self._record_bytes
                 database.prefetch_bytes += load.queued_bytes
 
-    def _reader(self, transfer: _core.Transfer) -> Callable[[], tuple[Records, int]]:
+    def _reader(self, transfer: _core.Transfer) -> Callable[[], Fetched]:
         missing = Addresses(transfer.missing.tables, transfer.missing.ids)
-        return partial(fetch, self._database, self._codec, missing)
+        return self._outbox.reader(self._codec, missing)
 
     def _finish(self, number: int) -> None:
         """Waits for a load, if it is still open, and copies in the rows that are still wanted."""
@@ -165,11 +186,12 @@ class RowCache:
             load.version, load.result = self._database.version, self._reader(load.transfer)
             self._finish(number)
             return
+        slots, wanted = load.transfer.missing.slots, self.directory.wanted(load.transfer)
+        if len(wanted) < len(slots):
+            slots, records = slots[wanted], records.take(wanted)
+        self._arena.scatter(slots, records)  # if this fails, the slots are still loading
         with self._database.changing():
-            slots, wanted = load.transfer.missing.slots, self.directory.complete(load.transfer)
-            if len(wanted) < len(slots):
-                slots, records = slots[wanted], Records(records.rows[wanted], records.state[wanted])
-            self._arena.scatter(slots, records)
+            self.directory.complete(load.transfer)
             self._database.prefetch_bytes -= self._loads.pop(number).queued_bytes
 
     def _abandon(self, number: int) -> None:
@@ -178,30 +200,20 @@ class RowCache:
             self.directory.abandon(load.transfer)
             self._database.prefetch_bytes -= load.queued_bytes
 
-    def _wait(self, read: Callable[[], tuple[Records, int]]) -> Records:
+    def _wait(self, read: Callable[[], Fetched]) -> Records:
         start = time.perf_counter()
-        records, computed = read()
-        self.traffic.read_wait_seconds += time.perf_counter() - start
-        self.traffic.rows_read += len(records.rows) - computed
-        self.traffic.rows_computed += computed
+        records, computed, from_host = read()
+        traffic = self.traffic
+        traffic.read_wait_seconds += time.perf_counter() - start
+        traffic.rows_read += len(records.rows) - computed - from_host
+        traffic.rows_computed += computed
+        traffic.rows_from_host += from_host
         return records
 
     def _write_back(self, rows: _core.SlotList) -> None:
         if rows:
-            self._write(Addresses(rows.tables, rows.ids), self._arena, rows.slots)
-
-    def _write(self, addresses: Addresses, arena: Arena, slots: arrays.Indices) -> None:
-        codec, queue = self._codec, self._database.queue
-        # Half the queue at a time, so that one half is filled while the other is written.
-        for piece in arrays.pieces(
-            len(slots), KEY_BYTES + codec.value_bytes, queue.most_bytes // 2
-        ):
-            part = addresses.take(piece)
-            keys, values = codec.keys(part), codec.encode(part, arena.gather(slots[piece]))
-            start = time.perf_counter()
-            queue.put(keys, values)
-            self.traffic.write_wait_seconds += time.perf_counter() - start
-        self.traffic.rows_written += len(slots)
+            addresses = Addresses(rows.tables, rows.ids)
+            self._outbox.send(self._codec, addresses, self._arena, rows.slots)
 
     def _overflow(self, rows: RowSet, purpose: Purpose) -> Arena:
         if not self._has_overflowed:
@@ -212,11 +224,11 @@ class RowCache:
                 SsdtableWarning,
                 stacklevel=1,
             )
-        arena = Arena(len(rows), self._shape, self._state_floats)
+        arena = self._make_arena(len(rows), self._shape, self._state_floats)
         addresses = _addresses(rows)
         hits, slots, misses = self._peek(addresses)
         arena.scatter(hits, self._arena.gather(slots))
-        read = partial(fetch, self._database, self._codec, addresses.take(misses))
+        read = self._outbox.reader(self._codec, addresses.take(misses))
         arena.scatter(misses, self._wait(read))
         rows.slots[:] = np.arange(len(rows))
         if purpose is Purpose.lookup:
@@ -239,27 +251,44 @@ class RowCache:
         hits, slots, misses = self._peek(addresses)
         rows = np.empty((len(ids), self._shape.row_bytes), np.uint8)
         rows[hits] = self._arena.gather(slots).rows
-        rows[misses] = fetch(self._database, self._codec, addresses.take(misses))[0].rows
+        distinct, inverse = np.unique(ids[misses], return_inverse=True)
+        below = self._outbox.reader(
+            self._codec, Addresses.in_table(self._names.index(name), distinct)
+        )
+        rows[misses] = below().records.rows[inverse]
         return rows
 
     def flush(self) -> None:
-        most = max(1, self._database.queue.most_bytes // 2 // (self._record_bytes + 2 * KEY_BYTES))
+        queue = self._database.queue
+        most = max(1, queue.most_bytes // 2 // (self._record_bytes + 2 * KEY_BYTES))
         while self.directory.dirty:
-            self._database.queue.drain(keep_bytes=self._database.queue.most_bytes // 2)
+            queue.drain(keep_bytes=queue.most_bytes // 2)
             with self._database.changing():
                 self._write_back(self.directory.take_dirty(most))
+        self._outbox.wait()
+        while self._host and self._host.write_back_some(most):
+            queue.drain(keep_bytes=queue.most_bytes // 2)
 
     def evict(self, name: str, ids: arrays.Ids) -> None:
-        self._write_back(self.directory.evict(*Addresses.in_table(self._names.index(name), ids)))
+        addresses = Addresses.in_table(self._names.index(name), ids)
+        self._write_back(self.directory.evict(*addresses))
+        self._outbox.wait()
+        if self._host:
+            self.settle()  # a read that began now would put the old rows back in the host tier
+            self._host.evict(addresses)
 
     def forget(self, name: str) -> None:
         self.directory.forget_table(self._names.index(name))
+        if self._host:
+            self.settle()
+            self._host.forget(self._names.index(name))
 
     def settle(self) -> None:
         for number, load in list(self._loads.items()):
             if load.future and not load.future.cancel():
                 load.future.exception()
             self._abandon(number)
+        self._outbox.wait()
 
     def abandoned(self) -> bool:
         return self._owner() is None

@@ -27,6 +27,7 @@ def run(arguments: Namespace) -> int:
     check_bulk_init(workload.tables, "64MiB", folder, "give smaller tables with --table")
     settings = bench.Settings(
         arguments.cache or max(workload.table_bytes // 10, MIB),
+        arguments.host_cache,
         arguments.io_memory,
         arguments.optimizer,
         arguments.device,
@@ -64,7 +65,11 @@ def _workload(arguments: Namespace) -> Workload:
 def _print(results: dict[str, Any]) -> None:
     sizes = [format_size(results[key]) for key in ("table_bytes", "cache", "peak_memory_bytes")]
     print("Tables {}, cache {}, peak memory {}".format(*sizes))
-    print("{engine} engine, {kernels} kernels, {threads} threads, {optimizer}".format(**results))
+    print(
+        "{engine} engine, {kernels} kernels on {device}, {threads} threads, {optimizer}".format(
+            **results
+        )
+    )
     print(f"Bulk init: {format_size(results['init_bytes_per_second'])}/s")
     print(f"Random reads: {results['random_reads_per_second']:,.0f} rows/s\n")
     rows = [

@@ -18,6 +18,7 @@ def build_parser() -> ArgumentParser:
         ("verify", "read every checksum of the last commit and the snapshots", _store),
         ("compact", "rewrite the store without its outdated rows", _store),
         ("snapshot", "list, create, restore, delete or copy snapshots", _snapshot),
+        ("doctor", "check the install, a disk and every kernel on a device", _doctor),
         ("bench", "measure this disk and device, in a temporary store", _bench),
     ):
         add_arguments(
@@ -76,6 +77,12 @@ def _snapshot(command: ArgumentParser) -> None:
     action.add_argument("destination", metavar="DEST", help="a new or empty folder")
 
 
+def _doctor(command: ArgumentParser) -> None:
+    add, default = command.add_argument, " (default: %(default)s)"
+    add("path", nargs="?", default=".", metavar="PATH", help="where stores will be" + default)
+    add("--device", default="cpu", help="such as cuda" + default)
+
+
 def _bench(command: ArgumentParser) -> None:
     add, default = command.add_argument, " (default: %(default)s)"
     add("folder", nargs="?", default=".", metavar="FOLDER", help="on the disk to measure" + default)
@@ -86,6 +93,7 @@ def _bench(command: ArgumentParser) -> None:
     ids("--skew", type=float, default=1.05, help="Zipf's exponent; 0 is uniform" + default)
     ids("--ids", metavar="FILE.npy", help="recorded ids: [n], or [n, tables]")
     add("--cache", metavar="SIZE", help="default: a tenth of the tables")
+    add("--host-cache", metavar="SIZE", help="in RAM, between a GPU and the disk")
     add("--io-memory", default="256MiB", metavar="SIZE", help="for RocksDB" + default)
     add("--optimizer", default="RowwiseAdagrad", choices=_OPTIMIZERS, help=default)
     add("--device", default="cpu", help=default)

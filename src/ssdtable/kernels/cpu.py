@@ -1,13 +1,16 @@
 """The threaded SIMD backend, in csrc/kernels/cpu. It uses as many threads as torch does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ssdtable import _core
-from ssdtable.cache.arena import Arena
+from ssdtable.cache.arena import Arena, HostArena
+from ssdtable.kernels.protocol import Steps, Sums, Terms
+from ssdtable.store.arrays import Floats
 
 
 class CpuKernels:
@@ -17,30 +20,46 @@ class CpuKernels:
         self.name = instruction_set
         self._native = _core.CpuKernels(instruction_set)
 
-    def pool(self, arena: Arena, lookup: _core.Lookup, out: Tensor) -> None:
-        self._native.pool(arena.native, lookup, out.numpy(), torch.get_num_threads())
+    def pool(self, arena: Arena, lookup: _core.Lookup, weights: Tensor | None, out: Tensor) -> None:
+        threads = torch.get_num_threads()
+        self._native.pool(_native(arena), lookup, _array(weights), out.numpy(), threads)
 
     def weight_gradients(self, arena: Arena, lookup: _core.Lookup, gradient: Tensor) -> Tensor:
         out = np.empty(len(lookup.entries), np.float32)
         threads = torch.get_num_threads()
-        self._native.weight_gradients(arena.native, lookup, gradient.numpy(), out, threads)
+        self._native.weight_gradients(_native(arena), lookup, gradient.numpy(), out, threads)
         return torch.from_numpy(out)
 
-    def sum_gradients(
-        self, plan: _core.Transposed, gradient: Tensor, dim: int
-    ) -> tuple[Tensor, list[float]]:
-        out = np.empty((len(plan.rows), dim), np.float32)
-        norms = self._native.sum_gradients(plan, gradient.numpy(), out, torch.get_num_threads())
-        return torch.from_numpy(out), norms
+    def sum_gradients(self, terms: Terms, dim: int) -> tuple[Sums, Tensor]:
+        out = np.empty((len(terms.plan.rows), dim), np.float32)
+        norms = self._native.sum_gradients(
+            terms.plan, terms.values.numpy(), _array(terms.scales), out, torch.get_num_threads()
+        )
+        return Sums(terms.plan, torch.from_numpy(out)), terms.values.new_tensor(norms)
 
-    def update(
-        self,
-        arena: Arena,
-        plan: _core.Transposed,
-        gradient: Tensor,
-        fused: bool,
-        optimizer: _core.Optimizer,
-        steps: Sequence[_core.TableStep],
-    ) -> None:
-        threads = torch.get_num_threads()
-        self._native.update(arena.native, plan, gradient.numpy(), fused, optimizer, steps, threads)
+    def prepare_update(
+        self, arena: Arena, gradient: Terms | Sums, steps: Steps
+    ) -> Callable[[], None]:
+        if steps.factors is not None:
+            for step, factor in zip(steps.tables, steps.factors.tolist(), strict=True):
+                step.scale = factor
+        return partial(
+            self._native.update,
+            _native(arena),
+            gradient.plan,
+            gradient.values.numpy(),
+            _array(gradient.scales) if isinstance(gradient, Terms) else None,
+            isinstance(gradient, Terms),
+            steps.optimizer,
+            steps.tables,
+            torch.get_num_threads(),
+        )
+
+
+def _native(arena: Arena) -> _core.Arena:
+    assert isinstance(arena, HostArena)
+    return arena.native
+
+
+def _array(tensor: Tensor | None) -> Floats | None:
+    return None if tensor is None else tensor.numpy()

@@ -1,7 +1,7 @@
 """What a kernel backend does. Plans are described in csrc/kernels/lookup.h."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -9,32 +9,44 @@ from ssdtable._core import Lookup, Optimizer, TableStep, Transposed
 from ssdtable.cache.arena import Arena
 
 
-class Kernels(Protocol):
-    """Tensors are contiguous float32. A plan's rows have been staged in `arena`.
+class Terms(NamedTuple):
+    """Rows' gradients before they are summed."""
 
-    A backend's results do not depend on the slots or on the number of threads.
+    plan: Transposed
+    values: Tensor  # the output's gradient
+    scales: Tensor | None  # `[terms]`
+
+
+class Sums(NamedTuple):
+    plan: Transposed
+    values: Tensor  # `[rows, dim]`
+
+
+class Steps(NamedTuple):
+    optimizer: Optimizer
+    tables: Sequence[TableStep]
+    factors: Tensor | None  # `[tables]`, for the gradients; at zero, a table's rows are left alone
+
+
+class Kernels(Protocol):
+    """Tensors are contiguous float32, on the arena's device, where a plan's rows have been staged.
+
+    A backend's results do not depend on the slots or on the number of threads, and no call waits
+    for a GPU.
     """
 
     name: str
 
-    def pool(self, arena: Arena, lookup: Lookup, out: Tensor) -> None:
-        """Writes each bag's vector to its place in `out`."""
+    def pool(self, arena: Arena, lookup: Lookup, weights: Tensor | None, out: Tensor) -> None:
+        """Writes each bag's vector to its place in `out`. `weights` is `[entries]`."""
 
     def weight_gradients(self, arena: Arena, lookup: Lookup, gradient: Tensor) -> Tensor:
         """`[entries]`: the gradients of the per-sample weights, given that of the output."""
 
-    def sum_gradients(
-        self, plan: Transposed, gradient: Tensor, dim: int
-    ) -> tuple[Tensor, list[float]]:
-        """`[rows, dim]`: each row's gradient, given that of the output. Also each table's norm."""
+    def sum_gradients(self, terms: Terms, dim: int) -> tuple[Sums, Tensor]:
+        """Each row's gradient, and `[tables]`: the 2-norm of each table's."""
 
-    def update(
-        self,
-        arena: Arena,
-        plan: Transposed,
-        gradient: Tensor,
-        fused: bool,
-        optimizer: Optimizer,
-        steps: Sequence[TableStep],
-    ) -> None:
-        """Steps each row once. `gradient` is the output's if `fused`, else `sum_gradients`'."""
+    def prepare_update(
+        self, arena: Arena, gradient: Terms | Sums, steps: Steps
+    ) -> Callable[[], None]:
+        """Takes the memory that stepping each row once needs, and returns what does it."""

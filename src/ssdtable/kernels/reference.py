@@ -1,72 +1,88 @@
-"""The backend in plain torch operations, which the others are tested against."""
+"""The backend in plain torch operations, for any device. The others are tested against it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from itertools import pairwise
 
+import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor
 
-from ssdtable._core import Lookup, Optimizer, TableStep, Transposed
+from ssdtable._core import Lookup, Optimizer, TableStep
 from ssdtable.cache.arena import Arena
+from ssdtable.cache.link import Upload
+from ssdtable.kernels.protocol import Steps, Sums, Terms
 from ssdtable.kernels.rounding import round_stochastically
 
 
 class ReferenceKernels:
-    """See `protocol.Kernels`."""
+    """See `protocol.Kernels` and `gpu_arena.Copier`."""
 
     name = "reference"
 
-    def pool(self, arena: Arena, lookup: Lookup, out: Tensor) -> None:
-        rows = _entry_rows(arena, lookup)
-        if len(lookup.weights):
-            rows = rows * from_numpy(lookup.weights)[:, None]
-        pooled = _sum_segments(rows, from_numpy(lookup.offsets))
-        if len(lookup.divisors):
-            pooled /= from_numpy(lookup.divisors)[:, None]
-        out.view(-1)[_places(from_numpy(lookup.targets), rows.shape[1])] = pooled
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
+
+    def pool(self, arena: Arena, lookup: Lookup, weights: Tensor | None, out: Tensor) -> None:
+        slots, offsets, targets, divisors = self._upload(
+            lookup.rows.slots[lookup.entries], lookup.offsets, lookup.targets, lookup.divisors
+        )
+        rows = arena.rows[slots.long()].float()
+        pooled = _sum_segments(rows if weights is None else rows * weights[:, None], offsets)
+        if len(divisors):
+            pooled /= divisors[:, None]
+        out.view(-1)[_places(targets, rows.shape[1])] = pooled
 
     def weight_gradients(self, arena: Arena, lookup: Lookup, gradient: Tensor) -> Tensor:
-        rows = _entry_rows(arena, lookup)
-        bags = torch.repeat_interleave(from_numpy(lookup.offsets).diff())
-        places = _places(from_numpy(lookup.targets)[bags], rows.shape[1])
-        products = (rows * gradient.view(-1)[places]).sum(1)
-        return products / from_numpy(lookup.divisors)[bags] if len(lookup.divisors) else products
+        bags = np.arange(len(lookup.targets)).repeat(np.diff(lookup.offsets))
+        divisors = lookup.divisors[bags] if len(lookup.divisors) else np.ones(1, np.float32)
+        slots, targets, lengths = self._upload(
+            lookup.rows.slots[lookup.entries], lookup.targets[bags], divisors
+        )
+        rows = arena.rows[slots.long()].float()
+        return (rows * gradient.view(-1)[_places(targets, rows.shape[1])]).sum(1) / lengths
 
-    def sum_gradients(
-        self, plan: Transposed, gradient: Tensor, dim: int
-    ) -> tuple[Tensor, list[float]]:
-        terms = gradient.view(-1)[_places(from_numpy(plan.sources), dim)]
-        if len(plan.scales):
-            terms *= from_numpy(plan.scales)[:, None]
-        sums = _sum_segments(terms, from_numpy(plan.offsets))
-        return sums, [float(sums[a:b].double().norm()) for a, b in pairwise(plan.rows.starts)]
+    def sum_gradients(self, terms: Terms, dim: int) -> tuple[Sums, Tensor]:
+        offsets, sources = self._upload(terms.plan.offsets, terms.plan.sources)
+        values = terms.values.view(-1)[_places(sources, dim)]
+        if terms.scales is not None:
+            values *= terms.scales[:, None]
+        sums = _sum_segments(values, offsets)
+        norms = [sums[a:b].double().norm() for a, b in pairwise(terms.plan.rows.starts)]
+        return Sums(terms.plan, sums), torch.stack(norms).float()
 
-    def update(
-        self,
-        arena: Arena,
-        plan: Transposed,
-        gradient: Tensor,
-        fused: bool,
-        optimizer: Optimizer,
-        steps: Sequence[TableStep],
-    ) -> None:
-        sums = self.sum_gradients(plan, gradient, arena.rows.shape[1])[0] if fused else gradient
-        for (begin, end), step in zip(pairwise(plan.rows.starts), steps, strict=True):
+    def prepare_update(
+        self, arena: Arena, gradient: Terms | Sums, steps: Steps
+    ) -> Callable[[], None]:
+        if isinstance(gradient, Terms):
+            gradient = self.sum_gradients(gradient, arena.rows.shape[1])[0]
+        plan = gradient.plan.rows
+        slots, ids = self._upload(plan.slots.astype(np.int64), plan.ids)
+        rows, state = arena.rows[slots], arena.state[slots]
+        for table, (begin, end) in enumerate(pairwise(plan.starts)):
             if begin == end:
                 continue
-            slots = from_numpy(plan.rows.slots[begin:end]).long()
-            rows, state = arena.rows[slots].float(), arena.state[slots]
-            g = (sums[begin:end] * step.scale).clamp(-step.max_gradient, step.max_gradient)
+            part, step = slice(begin, end), steps.tables[table]
+            factor = state.new_ones(()) if steps.factors is None else steps.factors[table]
+            weights, stepped = rows[part].float(), state[part].clone()
+            g = (gradient.values[part] * factor).clamp(-step.max_gradient, step.max_gradient)
             if step.l2:
-                g += rows * step.l2
-            rows = rows * step.shrink - _RULES[optimizer](step, g, state)
-            ids = from_numpy(plan.rows.ids[begin:end])
-            arena.rows[slots] = round_stochastically(rows, arena.rows.dtype, ids, step)
-            arena.state[slots] = state
+                g += weights * step.l2
+            weights = weights * step.shrink - _RULES[steps.optimizer](step, g, stepped)
+            rounded = round_stochastically(weights, rows.dtype, ids[part], step)
+            rows[part] = torch.where(factor == 0, rows[part], rounded)
+            state[part] = torch.where(factor == 0, state[part], stepped)
 
+        def apply() -> None:
+            arena.rows.index_copy_(0, slots, rows)
+            arena.state.index_copy_(0, slots, state)
 
-def _entry_rows(arena: Arena, lookup: Lookup) -> Tensor:
-    return arena.rows[from_numpy(lookup.rows.slots[lookup.entries]).long()].float()
+        return apply
+
+    def gather(self, slotted: Tensor, slots: Tensor, packed: Tensor) -> None:
+        torch.index_select(slotted, 0, slots, out=packed)
+
+    def scatter(self, slotted: Tensor, slots: Tensor, packed: Tensor) -> None:
+        slotted.index_copy_(0, slots, packed)
 
 
 def _places(starts: Tensor, dim: int) -> Tensor:
@@ -74,8 +90,10 @@ def _places(starts: Tensor, dim: int) -> Tensor:
 
 
 def _sum_segments(terms: Tensor, offsets: Tensor) -> Tensor:
-    sums = terms.new_zeros(len(offsets) - 1, terms.shape[1])
-    return sums.index_add_(0, torch.repeat_interleave(offsets.diff()), terms)
+    """In a fixed order, which `index_add_` does not have on a GPU."""
+    if len(terms) == 0:
+        return terms.new_zeros(len(offsets) - 1, terms.shape[1])
+    return torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True, initial=0)
 
 
 # Each rule updates `state` in place, and returns what to subtract from the rows.

@@ -27,7 +27,7 @@ def round_stochastically(rows: Tensor, dtype: torch.dtype, ids: Tensor, step: Ta
 def _noise(ids: Tensor, dim: int, step: TableStep) -> Tensor:
     stream = step.stream
     row_keys = _draw(_signed(stream.key), ids + stream.row_offset)
-    row_noise = _draw(~row_keys, ids.new_tensor(step.number))
+    row_noise = _draw(~row_keys, ids.new_full((), step.number))
     columns = torch.arange(dim, device=ids.device) + stream.column_offset
     x = (row_noise[:, None] + columns * 0x9E3779B9) & _WORD
     x = (x ^ x >> 16) * 0x85EBCA6B & _WORD

@@ -5,48 +5,48 @@ leaves the tables be. A node drops its plan once it has run, so a kept `loss` ke
 `retain_graph` it plans again from the saved batch.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ssdtable._core import Lookup
 from ssdtable.errors import UnsupportedError
 from ssdtable.nn.batch import Batch
-from ssdtable.nn.groups import Groups
+from ssdtable.nn.groups import Groups, Plan
 from ssdtable.nn.trainer import Trainer
 
 
 def look_up(groups: Groups, trainer: Trainer | None, batch: Batch) -> Tensor:
-    lookups = groups.plan(batch)
+    plan = groups.plan(batch)
     if not torch.is_grad_enabled():
-        return groups.pool(lookups)
+        return groups.pool(plan)
     out: Tensor
     if trainer and any(anchor.requires_grad for anchor in trainer.anchors):
-        out = _Tables.apply(groups, lookups, batch, trainer, *trainer.anchors)  # type: ignore[no-untyped-call]
+        out = _Tables.apply(groups, plan, batch, trainer, *trainer.anchors)  # type: ignore[no-untyped-call]
     else:
-        out = groups.pool(lookups)
+        out = groups.pool(plan)
     if batch.weights is not None and batch.weights.requires_grad:
-        out = _Weights.apply(groups, lookups, batch, out, batch.weights)  # type: ignore[no-untyped-call]
+        out = _Weights.apply(groups, plan, batch, out, batch.weights)  # type: ignore[no-untyped-call]
     return out
 
 
-def _save(context: Any, groups: Groups, lookups: Sequence[Lookup], batch: Batch) -> None:
-    context.groups, context.lookups, context.closed = groups, lookups, batch.closed
+def _save(context: Any, groups: Groups, plan: Plan, batch: Batch) -> None:
+    if plan.weights is not None:
+        plan = plan._replace(weights=plan.weights.clone())
+    context.groups, context.plan, context.closed = groups, plan, batch.closed
     context.save_for_backward(batch.ids, batch.offsets, batch.weights)
 
 
-def _resume(context: Any, gradient: Tensor) -> tuple[Sequence[Lookup], Tensor]:
+def _resume(context: Any, gradient: Tensor) -> tuple[Plan, Tensor]:
     if gradient.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(
             "a table's gradient cannot be differentiated; drop create_graph=True"
         )
-    lookups, context.lookups = context.lookups, None
-    if lookups is None:
+    plan, context.plan = context.plan, None
+    if plan is None:
         ids, offsets, weights = context.saved_tensors
-        lookups = context.groups.plan(Batch(ids, offsets, context.closed, weights))
-    return lookups, gradient.detach().contiguous()
+        plan = context.groups.plan(Batch(ids, offsets, context.closed, weights))
+    return plan, gradient.detach().contiguous()
 
 
 class _Tables(torch.autograd.Function):
@@ -54,15 +54,15 @@ class _Tables(torch.autograd.Function):
     def forward(
         context: Any,
         groups: Groups,
-        lookups: Sequence[Lookup],
+        plan: Plan,
         batch: Batch,
         trainer: Trainer,
         *anchors: Tensor,
     ) -> Tensor:
-        _save(context, groups, lookups, batch)
+        _save(context, groups, plan, batch)
         context.trainer = trainer
         context.trainable = [anchor.requires_grad for anchor in anchors]
-        return groups.pool(lookups)
+        return groups.pool(plan)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
@@ -76,12 +76,12 @@ class _Weights(torch.autograd.Function):
     def forward(
         context: Any,
         groups: Groups,
-        lookups: Sequence[Lookup],
+        plan: Plan,
         batch: Batch,
         out: Tensor,
         weights: Tensor,
     ) -> Tensor:
-        _save(context, groups, lookups, batch)
+        _save(context, groups, plan, batch)
         context.mark_dirty(out)  # otherwise the result is a view that cannot be changed in place
         return out
 

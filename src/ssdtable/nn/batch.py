@@ -13,7 +13,7 @@ _SMALLER_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.ui
 
 
 class Batch(NamedTuple):
-    """Contiguous, one-dimensional, on the CPU."""
+    """Contiguous and one-dimensional. Only the weights may be on a GPU."""
 
     ids: Tensor  # int64
     offsets: Tensor  # int64: where each bag starts
@@ -34,12 +34,12 @@ def _tensor(name: str, value: Any) -> Tensor:
         return torch.from_numpy(array.astype(native))
     if value.layout is not torch.strided or value.is_nested or value.is_meta:
         raise InvalidTypeError(f"{name} must be an ordinary tensor: not sparse, nested or meta")
-    return value if value.is_cpu else value.cpu()
+    return value
 
 
 def integers(name: str, value: Any) -> Tensor:
-    """A contiguous int64 tensor of the same shape."""
-    tensor = _tensor(name, value)
+    """A contiguous int64 tensor of the same shape, on the CPU."""
+    tensor = _tensor(name, value).cpu()
     if tensor.dtype is not torch.int64:
         if tensor.dtype not in _SMALLER_INTEGERS:
             raise InvalidTypeError(f"{name} must be int64 or int32, not {tensor.dtype}")

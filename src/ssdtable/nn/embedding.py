@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ssdtable.cache.devices import Device
 from ssdtable.nn.batch import Batch, integers
-from ssdtable.nn.options import Device
 from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
 
 if TYPE_CHECKING:
@@ -72,7 +72,11 @@ class Embedding(SingleTable):
             rows = self._look_up(Batch.of_one_bag(ids))
             return rows.view(*ids.shape, self.embedding_dim)
         # The padding row is read outside the graph, so that no step or decay touches it.
-        kept = ids != self.padding_idx
-        rows = self._look_up(Batch.of_one_bag(ids[kept]))
-        padded = self.read(self.padding_idx).expand(*ids.shape, -1)
-        return padded.masked_scatter(kept[..., None], rows)
+        flat = ids.view(-1)
+        kept = (flat != self.padding_idx).nonzero().view(-1)
+        rows = self._look_up(Batch.of_one_bag(flat[kept]))
+        if len(kept) < len(flat):
+            with torch.no_grad():
+                padding = self._look_up(Batch.of_one_bag(flat.new_tensor(self.padding_idx)))
+            rows = padding.expand(len(flat), -1).index_copy(0, self._bring(kept), rows)
+        return rows.view(*ids.shape, self.embedding_dim)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ssdtable import _core
 from ssdtable._arguments import one_of
+from ssdtable.cache.devices import Device
 from ssdtable.errors import InvalidValueError, UnsupportedError
 from ssdtable.nn.batch import Batch, integers, vector, weights_for
-from ssdtable.nn.options import Device
 from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
 
 if TYPE_CHECKING:
@@ -93,16 +93,16 @@ class EmbeddingBag(SingleTable):
                 "offsets; give 1-D input with offsets, or 2-D input without"
             )
         return self._look_up(
-            batch if self.padding_idx is None else _without(self.padding_idx, batch)
+            batch if self.padding_idx is None else self._without(self.padding_idx, batch)
         )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-
-def _without(padding_id: int, batch: Batch) -> Batch:
-    _core.check_offsets(batch.offsets.numpy(), len(batch.ids), batch.closed)
-    kept = batch.ids != padding_id
-    kept_before = torch.nn.functional.pad(kept.cumsum(0), (1, 0))
-    weights = None if batch.weights is None else batch.weights[kept]
-    return Batch(batch.ids[kept], kept_before[batch.offsets], batch.closed, weights)
+    def _without(self, padding_id: int, batch: Batch) -> Batch:
+        _core.check_offsets(batch.offsets.numpy(), len(batch.ids), batch.closed)
+        kept, weights = batch.ids != padding_id, batch.weights
+        kept_before = torch.nn.functional.pad(kept.cumsum(0), (1, 0))
+        if weights is not None:
+            weights = self._bring(weights).index_select(0, self._bring(kept.nonzero().view(-1)))
+        return Batch(batch.ids[kept], kept_before[batch.offsets], batch.closed, weights)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from ssdtable._arguments import integer, one_of
+from ssdtable.cache.devices import Device
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.nn.batch import Batch, vector, weights_for
-from ssdtable.nn.groups import Features
+from ssdtable.nn.features import Features
 from ssdtable.nn.module import TableModule
-from ssdtable.nn.options import Device, Options
+from ssdtable.nn.options import Options
 from ssdtable.store.table import Table, table_list
 
 if TYPE_CHECKING:
@@ -79,8 +79,7 @@ class EmbeddingTables(TableModule):
 
     def read(self, table: str, ids: Tensor | ArrayLike) -> Tensor:
         """The current rows of the table of that name, `[*ids.shape, dim]`, outside autograd."""
-        self._groups.check()
-        return torch.from_numpy(self.store.read(table, ids))
+        return self._read(table, ids)
 
     def write(self, table: str, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
         """Sets rows of the table of that name: see `Store.write`."""

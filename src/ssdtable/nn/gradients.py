@@ -2,10 +2,12 @@
 
 The rows' gradients are kept here, out of torch's sight. Each table's anchor, a one-element
 Parameter, has their 2-norm as its `.grad`. Clipping and unscaling multiply that by a factor, which
-is read back and applied to the rows; setting it to None or zero discards them.
+is applied to the rows in turn; setting it to None or zero discards them.
+
+Factors stay on the device, so that nothing waits for a GPU. The exception is a backward pass onto
+a `.grad` that was stepped with or changed in place: only its value says whether it was zeroed.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,97 +17,119 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ssdtable import _core
-from ssdtable.kernels.protocol import Kernels
+from ssdtable.cache.devices import CPU, runtime
+from ssdtable.kernels.protocol import Sums, Terms
+from ssdtable.nn.placement import Placement
 
 
-class Sums(NamedTuple):
-    plan: _core.Transposed
-    values: Tensor  # [rows, dim]
+class Pending(NamedTuple):
+    sums: Sums
+    factors: Tensor  # `[tables]`
+    stepping: list[bool]  # by table
 
-    def of_table(self, table: int) -> tuple[np.ndarray, Tensor]:
-        begin, end = self.plan.rows.starts[table : table + 2]
-        return self.plan.rows.ids[begin:end], self.values[begin:end]
+
+class _Part(NamedTuple):
+    sums: Sums
+    kept: Sequence[bool]  # by table
+    factors: Tensor | None = None
 
 
 class Gradients:
-    def __init__(self, anchors: Sequence[Parameter], dim: int, kernels: Kernels) -> None:
+    def __init__(self, anchors: Sequence[Parameter], dim: int, place: Placement) -> None:
         self._anchors = anchors
         self._dim = dim
-        self._kernels = kernels
+        self._place = place
         self._sums: Sums | None = None
-        self._norms: list[float | None] = [None] * len(anchors)  # as they were handed to torch
+        self._norms = torch.zeros(len(anchors), device=CPU)  # as they were handed to torch
+        self._handed = [False] * len(anchors)
+        self._stepped = False
 
-    def _factors(self) -> list[float | None]:
-        """What torch has multiplied each table's gradient by; None if it has no gradient."""
-        factors: list[float | None] = []
-        for anchor, norm in zip(self._anchors, self._norms, strict=True):
-            if anchor.grad is None or norm is None:
-                factors.append(None)
-                continue
-            now = anchor.grad.item()
-            if now == norm or norm == 0 or (math.isnan(now) and math.isnan(norm)):
-                factors.append(1.0)
-            else:
-                factors.append(now and now / norm)  # zeroing discards a NaN too
-        return factors
+    def move(self, anchors: Sequence[Parameter], place: Placement) -> None:
+        self._anchors, self._place = anchors, place
+        if self._sums:
+            self._sums = self._sums._replace(values=self._sums.values.to(place.device))
+            self._norms = self._norms.to(place.device)
+
+    def _grads(self) -> list[Tensor | None]:
+        """Those that stand for rows here."""
+        return [
+            a.grad if ours else None for a, ours in zip(self._anchors, self._handed, strict=True)
+        ]
+
+    def _factors(self) -> Tensor:
+        """What torch has multiplied each table's gradient by. It means nothing without a grad."""
+        norms = self._norms
+        if not norms.is_cpu:
+            assert self._sums
+            for kept in (norms, self._sums.values):  # the stream may be another than made them
+                kept.record_stream(runtime().current_stream(norms.device))
+        now = torch.cat([norms[:1] if grad is None else grad.detach() for grad in self._grads()])
+        unchanged = (now == norms) | (norms == 0) | (now.isnan() & norms.isnan())
+        return torch.where(unchanged, 1.0, torch.where(now == 0, 0.0, now / norms))
+
+    def _surviving(self) -> list[bool]:
+        """Which tables' gradients have been neither dropped nor zeroed."""
+        grads = self._grads()
+        present = [grad is not None for grad in grads]
+        touched = [grad is not None and grad._version > 0 for grad in grads]
+        if not any(present) or not (self._norms.is_cpu or self._stepped or any(touched)):
+            return present
+        found = zip(present, touched, self._factors().tolist(), self._norms.tolist(), strict=True)
+        # Zeroing a norm of zero leaves no trace but the tensor's count of changes.
+        return [p and factor != 0 and not (t and norm == 0) for p, t, factor, norm in found]
 
     def was_discarded(self) -> bool:
         """Whether a finite gradient has been thrown away. GradScaler throws away the others."""
-        norms = [norm for norm in self._norms if norm is not None]
-        return bool(norms) and all(map(math.isfinite, norms)) and not any(self._factors())
+        return (
+            any(self._handed) and not any(self._surviving()) and bool(self._norms.isfinite().all())
+        )
 
-    def add(self, plan: _core.Transposed, gradient: Tensor, active: Sequence[bool]) -> None:
-        """Adds the gradients of a batch's rows, given that of its output."""
-        factors = self._factors()
-        for table, (anchor, norm) in enumerate(zip(self._anchors, self._norms, strict=True)):
-            # Zeroing a norm of zero leaves no trace but the tensor's count of changes.
-            if norm == 0 and anchor.grad is not None and anchor.grad._version:
-                factors[table] = 0.0
-        if not any(factors):
+    def add(self, terms: Terms, active: Sequence[bool]) -> None:
+        """Adds the gradients of a batch's rows."""
+        present, surviving = [grad is not None for grad in self._grads()], self._surviving()
+        if not any(surviving):
             self._sums = None  # before the new buffer is allocated
-        values, norms = self._kernels.sum_gradients(plan, gradient, self._dim)
-        sums = Sums(plan, values)
+        sums, norms = self._place.kernels.sum_gradients(terms, self._dim)
         if self._sums:
-            sums, norms = self._merge([(self._sums, factors), (sums, [1.0] * len(factors))])
-        self._sums = sums
-        for table, anchor in enumerate(self._anchors):
-            if active[table] or factors[table] is not None:
-                anchor.grad = torch.tensor([norms[table]], dtype=anchor.dtype, device=anchor.device)
-                self._norms[table] = anchor.grad.item()
-            else:
-                self._norms[table] = None
+            parts = _Part(self._sums, surviving, self._factors()), _Part(sums, active)
+            sums, norms = self._merge(parts)
+        self._sums, self._norms, self._stepped = sums, norms, False
+        self._handed = [a or p for a, p in zip(active, present, strict=True)]
+        # Unlike views, these each count their own changes.
+        grads = torch.unsafe_split(norms.clone(), 1)
+        for anchor, grad, handed in zip(self._anchors, grads, self._handed, strict=True):
+            if handed:
+                anchor.grad = grad
 
-    def pending(self) -> tuple[Sums, list[float | None]] | None:
-        """The gradient for a step, and each table's factor. As in torch, a step leaves it there."""
-        factors = self._factors()
-        if self._sums is None or all(factor is None for factor in factors):
+    def pending(self) -> Pending | None:
+        """The gradient for a step. As in torch, a step leaves it there."""
+        stepping = [grad is not None for grad in self._grads()]
+        if self._sums is None or not any(stepping):
             return None
-        sizes = np.diff(self._sums.plan.rows.starts)
-        if any(size and not factor for size, factor in zip(sizes, factors, strict=True)):
-            kept = [1.0 if factor else None for factor in factors]
-            return self._merge([(self._sums, kept)])[0], factors
-        return self._sums, factors
+        sums, factors, kept, self._stepped = self._sums, self._factors(), stepping, True
+        if factors.is_cpu:  # where it costs nothing to know, zeroed rows are not even staged
+            kept = [s and factor != 0 for s, factor in zip(stepping, factors.tolist(), strict=True)]
+        sizes = np.diff(sums.plan.rows.starts)
+        if any(size and not keep for size, keep in zip(sizes, kept, strict=True)):
+            sums = self._merge([_Part(sums, kept)])[0]
+        return Pending(sums, factors, stepping)
 
-    def _merge(
-        self, parts: Sequence[tuple[Sums, Sequence[float | None]]]
-    ) -> tuple[Sums, list[float]]:
+    def _merge(self, parts: Sequence[_Part]) -> tuple[Sums, Tensor]:
         """Sums scaled gradients by treating them as the output's of one unpooled batch."""
         count = len(self._anchors)
-        ids, values, offsets = [np.empty(0, np.int64)], [parts[0][0].values[:0]], [0]
+        ids, values, offsets = [np.empty(0, np.int64)], [parts[0].sums.values[:0]], [0]
         for table in range(count):
             offsets.append(offsets[-1])
-            for sums, factors in parts:
-                if factor := factors[table]:
-                    table_ids, table_values = sums.of_table(table)
-                    ids.append(table_ids)
-                    values.append(table_values if factor == 1 else table_values * factor)
-                    offsets[-1] += len(table_ids)
+            for sums, kept, factors in parts:
+                if kept[table]:
+                    rows = slice(*sums.plan.rows.starts[table : table + 2])
+                    ids.append(sums.plan.rows.ids[rows])
+                    own = sums.values[rows]
+                    values.append(own if factors is None else own * factors[table])
+                    offsets[-1] += len(own)
         tables = [_core.TableFeatures("", None, [_core.Feature(t, 0, False)]) for t in range(count)]
-        layout, threads = (
-            _core.BatchLayout(tables, count, self._dim, False),
-            torch.get_num_threads(),
-        )
-        lookup = layout.plan(np.concatenate(ids), np.array(offsets), True, None, threads)
-        plan = lookup.transpose([True] * count, threads)
-        merged, norms = self._kernels.sum_gradients(plan, torch.cat(values), self._dim)
-        return Sums(plan, merged), norms
+        layout = _core.BatchLayout(tables, count, self._dim, False)
+        threads = torch.get_num_threads()
+        lookup = layout.plan(np.concatenate(ids), np.array(offsets), True, False, threads)
+        terms = Terms(lookup.transpose([True] * count, threads), torch.cat(values), None)
+        return self._place.kernels.sum_gradients(terms, self._dim)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
@@ -21,7 +21,7 @@ PREFETCH_DEPTH = 2
 @dataclass
 class _Waiting(Generic[_T]):
     batch: _T
-    unread: list[Lookup] | None
+    unread: Sequence[Lookup] | None
 
 
 class Lookahead(Generic[_T]):
@@ -65,7 +65,7 @@ class Lookahead(Generic[_T]):
         finally:
             self._groups.withdraw_announcements()
 
-    def _announce(self, batch: _T) -> list[Lookup] | None:
+    def _announce(self, batch: _T) -> Sequence[Lookup] | None:
         """A bad batch fails in its own forward pass, as it would without lookahead."""
         try:
             return self._groups.announce(self._upcoming(batch))

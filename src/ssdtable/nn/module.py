@@ -10,15 +10,17 @@ from torch import Tensor
 
 from ssdtable import _core, kernels
 from ssdtable._arguments import integer
-from ssdtable.cache import budget
+from ssdtable.cache.devices import Device, checked_device
 from ssdtable.errors import InvalidTypeError, UnsupportedError
 from ssdtable.nn import options as keywords
 from ssdtable.nn import state, stats
 from ssdtable.nn.autograd import look_up
 from ssdtable.nn.batch import Batch
-from ssdtable.nn.groups import Features, Groups
+from ssdtable.nn.features import Features
+from ssdtable.nn.groups import Groups
 from ssdtable.nn.lookahead import Lookahead
-from ssdtable.nn.options import Device, Options
+from ssdtable.nn.options import Options
+from ssdtable.nn.placement import Placement
 from ssdtable.nn.trainer import Trainer
 from ssdtable.store.store import Store
 
@@ -36,34 +38,35 @@ class TableModule(torch.nn.Module):
         path: The store's folder; it is created if there is none. By default a temporary one.
         store: An open `Store`, in place of `path`. Modules that share one commit together.
         cache: The bytes for cached rows, their optimizer state and their directory; "256MiB".
+        host_cache: The bytes for a second cache, in RAM between a GPU's and the disk; none.
         seed: Decides a new table's initial rows. By default the seed of an existing store, or a
             draw from torch's generator.
         fused: Updates rows inside `backward()`. Faster, but there is no gradient to accumulate,
             clip by norm or unscale.
         reset_state: Discards the tables' optimizer state, as a change of optimizer requires.
-        kernels: "avx512", "avx2", "baseline" or "reference"; by default the fastest that runs.
+        kernels: "cuda", "avx512", "avx2", "baseline" or "reference"; by default the fastest.
         read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
     """
 
     def __init__(self, features: Features, device: Device, options: Options) -> None:
         super().__init__()
         keywords.check(options)
-        keywords.check_device(device)
+        device = checked_device(device)
         self.optimizer = optimizer = options["optimizer"]
         self.fused = bool(options.get("fused"))
-        backend = kernels.choose(options.get("kernels"))
-        cache = options.get("cache", keywords.CACHE)
-        cache_bytes, _ = budget.divide(cache, features.needs(optimizer))
+        self._kernels = options.get("kernels")
+        backend = kernels.checked_name(self._kernels, device)
+        budgets = keywords.budgets(options, features, device)
         self._owns_store = options.get("store") is None
         self.store, created = keywords.open_store(options)
         try:
-            with self.store._database.using():
+            database = self.store._database
+            with database.using():
+                place = Placement(database, device, backend, budgets.cache_bytes)
                 self._prepare_tables(features, options)
                 if created and options.get("path") is not None:
                     self.store.commit()
-                self._groups = Groups(
-                    self.store._database, features, cache_bytes, optimizer, backend
-                )
+                self._groups = Groups(database, features, budgets, optimizer, place)
         except BaseException:
             if created:
                 self.store._database.folder.remove_on_release()
@@ -92,10 +95,25 @@ class TableModule(torch.nn.Module):
                 stored.reset_state()
                 database.touch(stored, redefined=True)
 
+    @property
+    def device(self) -> torch.device:
+        """Where the cache, and so the output, is."""
+        return self._groups.place.device
+
+    def _bring(self, tensor: Tensor) -> Tensor:
+        with self._groups.database.lock, self._groups.place.allocating():
+            return self._groups.place.bring(tensor)
+
+    def _read(self, table: str, ids: Any) -> Tensor:
+        self._groups.check()
+        return torch.from_numpy(self.store.read(table, ids)).to(self.device)
+
     def _fill(self, store: Store) -> None:
         """Writes the rows that the module needs in its tables before it starts."""
 
     def _look_up(self, batch: Batch) -> Tensor:
+        if batch.weights is not None:
+            batch = batch._replace(weights=self._bring(batch.weights))
         return look_up(self._groups, self._trainer, batch)
 
     def _upcoming(self, *inputs: Any, **named: Any) -> Batch:
@@ -197,7 +215,18 @@ class TableModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Rows keep their stored dtype, and anchors stay float32, under `.half()` and its like.
-        keywords.check_device(fn(torch.zeros(1, dtype=torch.float32, device="cpu")).device)
+        device = checked_device(fn(torch.empty(0, dtype=torch.float32, device=self.device)).device)
+        if device == self.device:
+            return self
+        groups = self._groups
+        name = self._kernels if self._kernels in kernels.available(device) else None
+        with groups.database.lock:
+            groups.check()
+            backend = kernels.checked_name(name, device)
+            groups.move(Placement(groups.database, device, backend, groups.budgets.cache_bytes))
+            super()._apply(lambda anchor: anchor.to(device))  # type: ignore[no-untyped-call]
+            if self._trainer:
+                self._trainer.move(list(self.parameters(recurse=False)))
         return self
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:

@@ -9,14 +9,16 @@ from typing import TypedDict
 import torch
 
 from ssdtable._sizes import Size
-from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError, UnsupportedError
+from ssdtable.cache import budget
+from ssdtable.cache.devices import CPU
+from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
+from ssdtable.nn.features import Features
+from ssdtable.nn.groups import Budgets
 from ssdtable.optim.base import Optimizer
 from ssdtable.store.files import storage_errors
 from ssdtable.store.folder import Folder, PathLike, checked_path
 from ssdtable.store.store import Store, checked_seed
 from ssdtable.store.table import Table, check_same_shape
-
-Device = torch.device | str | int | None
 
 CACHE = "256MiB"
 
@@ -36,6 +38,7 @@ class Options(_StoreOptions, total=False):
     store: Store | None
     read_only: bool
     cache: Size
+    host_cache: Size | None
     seed: int | None
     fused: bool
     reset_state: bool
@@ -71,16 +74,12 @@ def check(options: Options) -> None:
         raise StateError("a read-only store cannot be trained; pass optimizer=None")
 
 
-def check_device(device: Device) -> None:
-    try:
-        kind = "cpu" if device is None else torch.device(device).type
-    except (RuntimeError, TypeError) as error:
-        raise InvalidValueError(f"device is {device!r}: {error}") from None
-    if kind != "cpu":
-        raise UnsupportedError(
-            f"device is {str(device)!r}, but a table's cache can only be on the CPU; "
-            "leave the module there and move its output"
-        )
+def budgets(options: Options, features: Features, device: torch.device) -> Budgets:
+    needs, host = features.needs(options["optimizer"]), options.get("host_cache")
+    return Budgets(
+        budget.divide("cache", options.get("cache", CACHE), needs, device == CPU)[0],
+        0 if host in (None, 0) else budget.divide("host_cache", host or "", needs, True)[0],
+    )
 
 
 def open_store(options: Options) -> tuple[Store, bool]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ssdtable._arguments import INT64_MAX, INT64_MIN, integer
+from ssdtable.cache.devices import Device
 from ssdtable.errors import InvalidValueError, NoWeightError, UnsupportedError
 from ssdtable.nn.batch import Batch, integers
-from ssdtable.nn.groups import Features
+from ssdtable.nn.features import Features
 from ssdtable.nn.module import TableModule
-from ssdtable.nn.options import Device, Options
+from ssdtable.nn.options import Options
 from ssdtable.store import access
 from ssdtable.store.arrays import as_array
 from ssdtable.store.init import Init, Normal
@@ -108,8 +109,7 @@ class SingleTable(TableModule):
 
     def read(self, ids: Tensor | ArrayLike) -> Tensor:
         """The current rows, `[*ids.shape, dim]`, outside autograd."""
-        self._groups.check()
-        return torch.from_numpy(self.store.read(self.name, ids))
+        return self._read(self.name, ids)
 
     def write(self, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
         """Sets rows: see `Store.write`."""

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from ssdtable import _core
-from ssdtable.cache.row_cache import Traffic
+from ssdtable.cache.tiers import Traffic
 from ssdtable.nn.groups import Groups
 
 
@@ -22,6 +21,7 @@ class Stats:
     distinct_misses: int
     rows_read: int  #: from the store
     rows_computed: int  #: never written, so made from the seed
+    rows_from_host: int  #: found in `host_cache`
     rows_written: int  #: to the store, on eviction or commit
     read_wait_seconds: float  #: that callers spent waiting for rows
     write_wait_seconds: float  #: that callers spent waiting for room in the write queue
@@ -29,10 +29,13 @@ class Stats:
     capacity_rows: int
     cache_bytes: int
     cache_budget_bytes: int
+    host_cache_bytes: int
+    host_cache_budget_bytes: int
     io_bytes: int  #: of the whole store
     io_budget_bytes: int
     engine: str
     kernels: str
+    device: str
 
 
 def collect(groups: Groups) -> Stats:
@@ -49,12 +52,15 @@ def collect(groups: Groups) -> Stats:
         **traffic,
         cached_rows=sum(cache.directory.size for cache in caches),
         capacity_rows=sum(cache.directory.capacity for cache in caches),
-        cache_bytes=sum(cache.used_bytes for cache in caches),
-        cache_budget_bytes=groups.cache_bytes,
+        cache_bytes=sum(cache.used_bytes() for cache in caches),
+        cache_budget_bytes=groups.budgets.cache_bytes,
+        host_cache_bytes=sum(cache.used_bytes(host=True) for cache in caches),
+        host_cache_budget_bytes=groups.budgets.host_cache_bytes,
         io_bytes=database.io_bytes(),
         io_budget_bytes=database.settings.io_memory,
         engine=database.settings.engine,
-        kernels=groups.kernels.name,
+        kernels=groups.place.kernels.name,
+        device=str(groups.place.device),
     )
 
 
@@ -64,5 +70,4 @@ def _hit_rate(count: int, misses: int) -> float:
 
 def reset(groups: Groups) -> None:
     for group in groups.all:
-        group.cache.directory.counters = _core.Counters()
-        group.cache.traffic = Traffic()
+        group.cache.reset_counts()

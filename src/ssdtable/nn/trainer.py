@@ -1,7 +1,8 @@
 """Turns a module's backward passes and its optimizer's steps into updates of rows."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ssdtable import _core
+from ssdtable.cache.arena import Arena
 from ssdtable.errors import SsdtableWarning
+from ssdtable.kernels.protocol import Steps, Sums, Terms
 from ssdtable.nn.gradients import Gradients
-from ssdtable.nn.groups import Group, Groups
+from ssdtable.nn.groups import Group, Groups, Plan
 from ssdtable.optim.base import Optimizer
 
 # Before the first step, this many of either suggest that step() was forgotten.
@@ -21,9 +24,9 @@ _PASSES_BEFORE_WARNING = 33
 
 class _Update(NamedTuple):
     group: Group
-    plan: _core.Transposed
-    gradient: Tensor
-    factors: Sequence[float | None]  # by table; None for those that take no step
+    gradient: Terms | Sums
+    factors: Tensor | None
+    stepping: Sequence[bool]  # by table
 
 
 class Trainer:
@@ -32,37 +35,53 @@ class Trainer:
         self._optimizer = optimizer
         self._fused = fused
         self._names = [table.name for table in groups.features.tables]
+        device = groups.place.device
         self.anchors = [
-            Parameter(torch.zeros(1, dtype=torch.float32, device="cpu")) for _ in self._names
+            Parameter(torch.zeros(1, dtype=torch.float32, device=device)) for _ in self._names
         ]
         self._first_param_group = optimizer._bind(
             self, dict(zip(self._names, self.anchors, strict=True))
         )
         self._gradients = [
-            Gradients([self.anchors[i] for i in group.members], group.dim, groups.kernels)
+            Gradients([self.anchors[i] for i in group.members], group.dim, groups.place)
             for group in groups.all
         ]
         self._watching = not fused
         self._passes = self._discards = 0
 
-    def backward(
-        self, lookups: Sequence[_core.Lookup], gradient: Tensor, trainable: Sequence[bool]
-    ) -> None:
-        with self._groups.database.lock:
-            self._groups.check(write=True)
+    def move(self, anchors: list[Parameter]) -> None:
+        """Follows the groups to their device. torch may have replaced the anchors to move them."""
+        self.anchors = anchors
+        for index, anchor in enumerate(anchors, self._first_param_group):
+            self._optimizer.param_groups[index]["params"] = [anchor]
+        for group, gradients in zip(self._groups.all, self._gradients, strict=True):
+            gradients.move([anchors[i] for i in group.members], self._groups.place)
+
+    def backward(self, plan: Plan, gradient: Tensor, trainable: Sequence[bool]) -> None:
+        groups = self._groups
+        with groups.database.lock, groups.place.allocating():
+            groups.check(write=True)
             if self._watching:
                 self._watch_for_missing_step()
-            updates = []
-            for group, lookup, sums in zip(self._groups.all, lookups, self._gradients, strict=True):
+            gradient, updates = groups.place.bring(gradient), []
+            for group, lookup, sums in zip(groups.all, plan.lookups, self._gradients, strict=True):
                 active = [trainable[i] for i in group.members]
                 if not any(active):
                     continue
-                plan = lookup.transpose(active, torch.get_num_threads())
+                transposed = lookup.transpose(active, torch.get_num_threads())
+                terms = Terms(transposed, gradient, self._scales(plan, transposed))
                 if self._fused:
-                    updates.append(_Update(group, plan, gradient, [a or None for a in active]))
+                    updates.append(_Update(group, terms, None, active))
                 else:
-                    sums.add(plan, gradient, active)
+                    sums.add(terms, active)
             self._apply(updates)
+
+    def _scales(self, plan: Plan, transposed: _core.Transposed) -> Tensor | None:
+        weights = self._groups.weights_at(plan, transposed.positions)
+        if len(transposed.shares) == 0:
+            return weights
+        (shares,) = self._groups.place.upload(transposed.shares)
+        return shares if weights is None else weights * shares
 
     def close(self) -> None:
         """Drops gradients, so that an optimizer that other modules share can go on."""
@@ -72,39 +91,35 @@ class Trainer:
 
     def step(self) -> None:
         self._watching = False
-        with self._groups.database.lock:
+        with self._groups.database.lock, self._groups.place.allocating():
             pending = [gradients.pending() for gradients in self._gradients]
             if any(pending):
                 self._groups.check(write=True)
                 both = zip(self._groups.all, pending, strict=True)
-                self._apply([_Update(group, *each[0], each[1]) for group, each in both if each])
+                self._apply([_Update(group, *each) for group, each in both if each])
 
     def _apply(self, updates: Sequence[_Update]) -> None:
         """All that can fail comes first, so that a step is taken whole or not at all."""
         if not updates:
             return
-        database, kernels, rule = self._groups.database, self._groups.kernels, self._optimizer._rule
-        steps = [self._table_steps(update) for update in updates]
-        arenas = [u.group.cache.stage(u.plan.rows, _core.Purpose.revisit) for u in updates]
-        with database.changing():
-            for (group, plan, gradient, factors), arena, step in zip(
-                updates, arenas, steps, strict=True
-            ):
-                for index, factor in zip(group.members, factors, strict=True):
-                    if factor is not None:
-                        self._count_step(self._names[index], group)
-                kernels.update(arena, plan, gradient, self._fused, rule, step)
-                group.cache.updated(plan.rows, arena)
-            database.steps += 1
+        prepared = [self._prepare(update) for update in updates]
+        with self._groups.database.changing():
+            for (group, gradient, _, stepping), (arena, run) in zip(updates, prepared, strict=True):
+                for index in compress(group.members, stepping):
+                    self._count_step(self._names[index], group)
+                run()
+                group.cache.updated(gradient.plan.rows, arena)
+            self._groups.database.steps += 1
 
-    def _table_steps(self, update: _Update) -> list[_core.TableStep]:
-        steps = []
-        for index, factor in zip(update.group.members, update.factors, strict=True):
+    def _prepare(self, update: _Update) -> tuple[Arena, Callable[[], None]]:
+        optimizer, tables = self._optimizer, []
+        for index in update.group.members:
             table = self._groups.database.manifest[self._names[index]]
-            table.check_optimizer(self._optimizer._rule.name)
-            param_group = self._first_param_group + index
-            steps.append(self._optimizer._table_step(param_group, table, float(factor or 0)))
-        return steps
+            table.check_optimizer(optimizer._rule.name)
+            tables.append(optimizer._table_step(self._first_param_group + index, table))
+        arena = update.group.cache.stage(update.gradient.plan.rows, _core.Purpose.revisit)
+        steps = Steps(optimizer._rule, tables, update.factors)
+        return arena, self._groups.place.kernels.prepare_update(arena, update.gradient, steps)
 
     def _count_step(self, name: str, group: Group) -> None:
         database = self._groups.database

@@ -70,7 +70,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.append({"params": [anchor], "name": name, **self.defaults})
         return len(self.param_groups) - len(anchors)
 
-    def _table_step(self, index: int, table: StoredTable, scale: float) -> _core.TableStep:
+    def _table_step(self, index: int, table: StoredTable) -> _core.TableStep:
         group, number = self.param_groups[index], table.step + 1
         lr, decay, limit = float(group["lr"]), group["weight_decay"], group["max_gradient"]
         for name, value in group.items():  # a scheduler or a user may have changed any
@@ -82,7 +82,6 @@ class Optimizer(torch.optim.Optimizer):
         return _core.TableStep(
             table.stream,
             number,
-            scale=scale,
             max_gradient=math.inf if limit is None else limit,
             l2=0.0 if decoupled else decay,
             shrink=1 - lr * decay if decoupled else 1.0,

@@ -27,8 +27,7 @@ def fetch(database: Database, codec: Codec, addresses: Addresses) -> tuple[Recor
     for piece in _read_pieces(len(addresses.ids), codec):
         part = addresses.take(piece)
         values, lengths = database.queue.get(codec.keys(part), codec.widest_value)
-        out = Records(records.rows[piece], records.state[piece])
-        computed += codec.decode(part, values, lengths, out)
+        computed += codec.decode(part, values, lengths, records.take(piece))
     return records, computed
 
 

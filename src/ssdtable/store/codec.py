@@ -34,6 +34,12 @@ class Records(NamedTuple):
     rows: Bytes  # [n, row_bytes]
     state: Floats  # [n, state_floats]
 
+    def take(self, which: slice | NDArray[np.intp]) -> "Records":
+        return Records(self.rows[which], self.state[which])
+
+    def put(self, where: NDArray[np.intp], records: "Records") -> None:
+        self.rows[where], self.state[where] = records
+
 
 class Codec:
     """For tables of one dim and dtype, with `fields` as their state. Any thread may use it."""

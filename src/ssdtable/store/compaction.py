@@ -1,6 +1,7 @@
-"""Compaction that RocksDB would not start by itself."""
+"""Compaction that RocksDB would not start, or wait for, by itself."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -10,6 +11,12 @@ from ssdtable.store.engines.tuning import LAST_LEVEL
 
 _SMALL_FILE_BYTES = 8 * MIB
 _MOST_SMALL_NEIGHBOURS = 16
+_POLL_SECONDS = 0.01
+_MOST_IDLE_POLLS = 20  # between two compactions; any more, and compaction is paused or has failed
+
+# The most that the upper levels may hold, as a share of the last. Settled, they hold about half.
+BACKLOG_AT_COMMIT = 0.65
+BACKLOG_IN_TRAINING = 1.2
 
 
 @contextmanager
@@ -19,6 +26,23 @@ def paused(engine: Engine) -> Iterator[None]:
         yield
     finally:
         engine.set_auto_compaction(True)
+
+
+def catch_up(engine: Engine, backlog: float, stop: Callable[[], object] = bool) -> None:
+    """Waits while compaction is behind. RocksDB's own limits are in bytes and files, whatever the
+    store's size, and let a busy machine fill its disk with outdated rows.
+    """
+    idle_polls = 0
+    while idle_polls < _MOST_IDLE_POLLS and not stop():
+        running = int(engine.property("rocksdb.num-running-compactions") or 0)
+        if not running and not int(engine.property("rocksdb.compaction-pending") or 0):
+            return
+        files = engine.files()
+        last = sum(file.size_bytes for file in files if file.level == LAST_LEVEL)
+        if sum(file.size_bytes for file in files) - last <= backlog * last:
+            return
+        idle_polls = 0 if running else idle_polls + 1
+        time.sleep(_POLL_SECONDS)
 
 
 def merge_small_files(engine: Engine) -> None:

@@ -60,7 +60,7 @@ class Cache(Protocol):
         """Drops the table's rows, dirty or not."""
 
     def settle(self) -> None:
-        """Waits for its reads in progress."""
+        """Waits for its reads and copies in progress."""
 
     def abandoned(self) -> bool:
         """Whether its module is gone."""
@@ -87,6 +87,7 @@ class Database:
         self.changed = False  # since the last commit
         self.steps = 0  # since the last commit
         self.prefetch_bytes = 0
+        self.pinned_bytes: dict[object, int] = {}  # for copies to and from each GPU
         self.deferred: Deferred | None = None
         self.failure: BaseException | None = None
         self.closed = False
@@ -233,6 +234,7 @@ class Database:
     def commit(self, after: int = 0) -> Commit:
         """The commit's number is above `after`, and above the last one's."""
         self.flush()
+        compaction.catch_up(self.engine, compaction.BACKLOG_AT_COMMIT)
         with self.changing(), files.storage_errors():
             compaction.merge_small_files(self.engine)
             after = max(after, self.head.number if self.head else 0)
@@ -280,7 +282,11 @@ class Database:
     def io_bytes(self) -> int:
         """The part of `io_memory` that is in use."""
         engine = sum(int(self.engine.property(name) or 0) for name in _MEMORY_PROPERTIES)
-        return engine + self.queue.bytes + self.prefetch_bytes
+        return engine + self.queue.bytes + self.incoming_bytes()
+
+    def incoming_bytes(self) -> int:
+        """The part of `tuning.read_queue_bytes` that is in use."""
+        return self.prefetch_bytes + sum(self.pinned_bytes.copy().values())
 
 
 _open: weakref.WeakSet[Database] = weakref.WeakSet()

@@ -7,6 +7,12 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_thread = threading.local()
+
+
+def in_background() -> bool:
+    """Whether this thread is a worker."""
+    return hasattr(_thread, "in_background")
 
 
 class Workers:
@@ -29,15 +35,16 @@ class Workers:
         self._jobs.put((future, job))
         return future
 
-    def close(self) -> None:
-        """Waits for the jobs that were submitted."""
+    def close(self, *, wait: bool = True) -> None:
+        """The jobs that were submitted still run."""
         for _ in self._threads:
             self._jobs.put(None)
-        for thread in self._threads:
+        for thread in self._threads if wait else ():
             if thread is not threading.current_thread():  # the collector may run on any thread
                 thread.join()
 
     def _work(self) -> None:
+        _thread.in_background = True
         while item := self._jobs.get():
             _run(*item)
             del item  # or its rows would stay in memory until the next job

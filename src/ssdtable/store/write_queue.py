@@ -4,10 +4,10 @@ Invariants
 - Writes reach the engine in the order in which they were queued.
 - A write stays in the queue until the engine has it, and reads look in the queue first. So a read
   sees every write that was queued before it began.
-- The queue holds at most `most_bytes`, or one write.
+- The queue holds at most `most_bytes`, or one write for each thread that puts.
 - After a write fails, no later one reaches the engine, and `put` and `drain` raise.
 
-One thread at a time may put or drain; any may get.
+Any thread may call it, but writes of one key must come from one thread at a time.
 """
 
 import threading
@@ -19,6 +19,7 @@ from ssdtable import _core
 from ssdtable._interrupts import uninterrupted
 from ssdtable.errors import StorageError
 from ssdtable.store.arrays import Bytes
+from ssdtable.store.compaction import BACKLOG_IN_TRAINING, catch_up
 from ssdtable.store.engines.protocol import MISSING, Engine, Lengths
 from ssdtable.store.workers import Workers
 
@@ -30,6 +31,7 @@ class WriteQueue:
         self._engine = engine
         self.most_bytes = most_bytes
         self.bytes = 0
+        self._unchecked_bytes = 0  # written since compaction was last seen to keep up
         self.failure: BaseException | None = None
         self._writes: deque[tuple[Bytes, Bytes]] = deque()
         self._changed = threading.Condition()
@@ -55,7 +57,7 @@ class WriteQueue:
                 self.bytes + size > self.most_bytes or len(self._writes) >= _MOST_WRITES
             ):
                 self._wait()
-        self._check()
+        self.check()
         with uninterrupted(), self._changed:
             self._writes.append((keys, values))
             self.bytes += size
@@ -65,18 +67,25 @@ class WriteQueue:
         with self._changed:
             while self.bytes > keep_bytes:
                 self._wait()
+        self.check()
+
+    def fail(self, error: BaseException) -> None:
+        """Also for a write that was lost before it got here."""
+        with self._changed:
+            self.failure = self.failure or error
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Drops the writes that have not begun."""
-        self.failure = self.failure or StorageError("the store was closed")
+        self.fail(StorageError("the store was closed"))
         self._writer.close()
         self._writes.clear()
 
     def _wait(self) -> None:
-        self._check()
+        self.check()
         self._changed.wait()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self.failure:
             raise StorageError(f"a background write failed: {self.failure}") from self.failure
 
@@ -86,8 +95,12 @@ class WriteQueue:
         keys, values = self._writes[0]
         try:
             self._engine.put(keys, values)
+            self._unchecked_bytes += values.nbytes
+            if self._unchecked_bytes > self.most_bytes:
+                self._unchecked_bytes = 0
+                catch_up(self._engine, BACKLOG_IN_TRAINING, stop=lambda: self.failure)
         except BaseException as error:
-            self.failure = error
+            self.fail(error)
         with self._changed:
             if not self.failure:
                 self._writes.popleft()

@@ -16,7 +16,7 @@ from ssdtable.store.engines.tuning import Tuning
 
 NAMES = ("native", "rocksdict")
 
-_REMEDY = (
+REMEDY = (
     "install RocksDB's headers (apt install librocksdb-dev), "
     "then reinstall ssdtable with pip's --no-cache-dir"
 )
@@ -42,7 +42,7 @@ def choose(name: str | None) -> str:
     if name is None:
         return "native" if has_native() else _fall_back()
     if one_of("engine", name, NAMES) == "native" and not has_native():
-        raise InvalidValueError(f"ssdtable was built without the native engine; {_REMEDY}")
+        raise InvalidValueError(f"ssdtable was built without the native engine; {REMEDY}")
     return name
 
 
@@ -50,7 +50,7 @@ def choose(name: str | None) -> str:
 def _fall_back() -> str:
     warnings.warn(
         f"ssdtable was built without its native engine, so it uses rocksdict, which is slower; "
-        f"{_REMEDY}",
+        f"{REMEDY}",
         SsdtableWarning,
         stacklevel=1,
     )

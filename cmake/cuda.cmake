@@ -1,0 +1,46 @@
+# _cuda: the GPU kernels. Without it, a GPU runs the plain-torch ones.
+if(SSDTABLE_CUDA)
+  if(EXISTS /usr/local/cuda/bin)
+    set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+
+if(SSDTABLE_CUDA AND CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second includes PTX, for later GPUs
+  endif()
+  enable_language(CUDA)
+endif()
+
+if(SSDTABLE_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+  add_library(cuda_kernels OBJECT
+    csrc/kernels/cuda/gradients.cu
+    csrc/kernels/cuda/pool.cu
+    csrc/kernels/cuda/probe.cu
+    csrc/kernels/cuda/staging.cu
+    csrc/kernels/cuda/update.cu)
+  target_include_directories(cuda_kernels PRIVATE csrc)
+  # Without fused multiply-add, the kernels give the bits that their emulation is tested for.
+  target_compile_options(cuda_kernels PRIVATE
+    --fmad=false $<$<BOOL:${SSDTABLE_STRICT}>:--Werror=all-warnings>)
+  nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS csrc/bindings/cuda.cc)
+  target_compile_definitions(_cuda PRIVATE SSDTABLE_MODULE=_cuda)
+  target_link_libraries(_cuda PRIVATE settings cuda_kernels)
+  # Static and hidden, so that it neither needs nor disturbs the runtime that torch brings.
+  target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(_cuda cuda_kernels PROPERTIES
+    CUDA_RUNTIME_LIBRARY Static CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  install(TARGETS _cuda LIBRARY DESTINATION ssdtable)
+else()
+  message(STATUS "Building without the CUDA kernels, which need nvcc 12 or later")
+endif()
+
+if(SSDTABLE_EMULATOR)
+  nanobind_add_module(_cuda_emulator NB_SUPPRESS_WARNINGS
+    csrc/bindings/cuda.cc csrc/kernels/cuda/emulator.cc)
+  target_compile_definitions(_cuda_emulator PRIVATE SSDTABLE_MODULE=_cuda_emulator)
+  target_link_libraries(_cuda_emulator PRIVATE settings)
+  install(TARGETS _cuda_emulator LIBRARY DESTINATION ssdtable)
+endif()

@@ -1,0 +1,27 @@
+# Runs no more compilers at once than free memory holds. Ninja, which pip's build uses, obeys this.
+set(step_mib 2048)
+
+cmake_host_system_information(RESULT free_mib QUERY AVAILABLE_PHYSICAL_MEMORY)
+if(EXISTS /sys/fs/cgroup/memory.max)  # a container's limit
+  file(STRINGS /sys/fs/cgroup/memory.max limit REGEX "^[0-9]+$")
+  if(limit)
+    math(EXPR limit_mib "${limit} / 1048576")
+    if(limit_mib LESS free_mib)
+      set(free_mib ${limit_mib})
+    endif()
+  endif()
+endif()
+math(EXPR jobs "${free_mib} / ${step_mib}")
+if(jobs LESS 1)
+  set(jobs 1)
+endif()
+message(STATUS "Compiling at most ${jobs} files at once, in ${free_mib} MiB of free memory")
+set_property(GLOBAL APPEND PROPERTY JOB_POOLS by_memory=${jobs})
+set(CMAKE_JOB_POOL_COMPILE by_memory)
+set(CMAKE_JOB_POOL_LINK by_memory)
+
+if(SSDTABLE_STRICT)
+  math(EXPR step_bytes "${step_mib} * 1048576")
+  set(CMAKE_CXX_COMPILER_LAUNCHER prlimit --data=${step_bytes})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER prlimit --data=${step_bytes})
+endif()

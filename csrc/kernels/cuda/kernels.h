@@ -1,0 +1,58 @@
+// The CUDA backend. Each call queues its launches and returns. All pointers are to the device's
+// memory, which the caller owns: nothing here allocates, copies to the host or waits.
+//
+// There are no atomics, and each sum's order is fixed by the batch, so results are repeatable.
+#pragma once
+
+#include <string>
+
+#include "kernels/arguments.h"
+
+namespace ssdtable::cuda {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+// A row with more terms than this has them summed in pieces of this many, side by side.
+inline constexpr int64_t kTermsPerPiece = 64;
+
+// The rows of a step: see RowSet. Table t has steps[t], and its gradient is scaled by factors[t].
+struct Steps {
+  Optimizer optimizer;
+  int64_t tables;
+  int64_t rows;
+  const int64_t* starts;
+  const int64_t* ids;
+  const int32_t* slots;
+  const TableStep* steps;
+  const float* factors;  // or null
+};
+
+// Why these kernels cannot run on the device, or an empty string.
+std::string problem(int device);
+
+void pool(Queue queue, const Arena& arena, const Bags& bags, int64_t count, float* out);
+
+// out[k] is the gradient of entry k's weight.
+void weight_gradients(Queue queue, const Arena& arena, const Bags& bags, int64_t count,
+                      const float* gradient, float* out);
+
+// Writes `[rows, dim]` sums to `out` and, unless it is null, their squared norms to `squares`.
+// `pieces` is scratch for `count / kTermsPerPiece + 1` vectors, where `count` is that of the terms.
+void sum_gradients(Queue queue, const Terms& terms, int64_t count, int64_t rows, int64_t dim,
+                   float* pieces, float* out, double* squares);
+
+// out[t] is the root of the sum of squares[starts[t]] to squares[starts[t + 1]].
+void norms(Queue queue, const double* squares, const int64_t* starts, int64_t tables, float* out);
+
+void update(Queue queue, const Arena& arena, const Steps& steps, const float* sums);
+
+// Copy between slots of `[any, row_bytes]` and the rows of `[count, row_bytes]`.
+void gather(Queue queue, const void* slotted, const int64_t* slots, int64_t count,
+            int64_t row_bytes, void* packed);
+void scatter(Queue queue, void* slotted, const int64_t* slots, int64_t count, int64_t row_bytes,
+             const void* packed);
+
+}  // namespace ssdtable::cuda

@@ -1,0 +1,80 @@
+// Pooling, and the gradient of its per-sample weights. A team takes a bag.
+#include "kernels/cuda/vector.h"
+
+namespace ssdtable::cuda {
+namespace {
+
+template <class T, int N>
+SSDTABLE_DEVICE auto load_entry(const Arena& arena, const Bags& bags, int64_t k, int column) {
+  const auto* rows = static_cast<const typename T::Bits*>(arena.rows);
+  return load_aligned<N>(rows + bags.slots[bags.rows[k]] * arena.dim + column);
+}
+
+template <class T, int N>
+struct Pool {
+  Arena arena;
+  Bags bags;
+  float* out;
+
+  SSDTABLE_DEVICE void operator()(Team team, int64_t bag) const {
+    const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
+    float* const pooled = out + bags.targets[bag];
+    team.each([&](int lane) {
+      for_columns<N>(team, lane, arena.dim, [&](int column) {
+        Vector<float, N> sum{};
+        const auto entry = [&](int64_t k) { return load_entry<T, N>(arena, bags, k, column); };
+        accumulate<T>(sum, entry, bags.weights, begin, end);
+        if (bags.divisors) {
+          for (float& element : sum.at) element /= bags.divisors[bag];
+        }
+        store(pooled + column, sum);
+      });
+    });
+  }
+};
+
+template <class T, int N>
+struct WeightGradients {
+  Arena arena;
+  Bags bags;
+  const float* gradient;
+  float* out;
+
+  SSDTABLE_DEVICE void operator()(Team team, int64_t bag) const {
+    const float divisor = bags.divisors ? bags.divisors[bag] : 1.0f;
+    for (int64_t k = bags.offsets[bag]; k < bags.offsets[bag + 1]; ++k) {
+      const float dot = team.sum([&](int lane) {
+        float sum = 0;
+        for_columns<N>(team, lane, arena.dim, [&](int column) {
+          const auto row = load_entry<T, N>(arena, bags, k, column);
+          const auto g = load<N>(gradient + bags.targets[bag] + column);
+          for (int i = 0; i < N; ++i) sum += T::widen(row.at[i]) * g.at[i];
+        });
+        return sum;
+      });
+      team.first([&] { return out[k] = dot / divisor; });
+    }
+  }
+};
+
+template <template <class, int> class Body, class... Rest>
+void over_bags(Queue queue, const Arena& arena, int64_t count, Rest... rest) {
+  with_dtype(arena.dtype, [&](auto type) {
+    with_width(arena.dim, [&](auto width, int lanes) {
+      launch(queue, count, lanes, Body<decltype(type), decltype(width)::value>{arena, rest...});
+    });
+  });
+}
+
+}  // namespace
+
+void pool(Queue queue, const Arena& arena, const Bags& bags, int64_t count, float* out) {
+  over_bags<Pool>(queue, arena, count, bags, out);
+}
+
+void weight_gradients(Queue queue, const Arena& arena, const Bags& bags, int64_t count,
+                      const float* gradient, float* out) {
+  over_bags<WeightGradients>(queue, arena, count, bags, gradient, out);
+}
+
+}  // namespace ssdtable::cuda

@@ -1,0 +1,77 @@
+// One optimizer step on each distinct row, from its summed gradient. A team takes a row.
+#include "kernels/cuda/vector.h"
+
+namespace ssdtable::cuda {
+namespace {
+
+template <class T, class Rule, int N>
+struct UpdateRows {
+  Arena arena;
+  Steps of;
+  const float* sums;
+
+  SSDTABLE_DEVICE void operator()(Team team, int64_t r) const {
+    const int64_t dim = arena.dim, table = segment_of(of.starts, of.tables, r);
+    TableStep step = of.steps[table];
+    if (of.factors) step.scale = of.factors[table];
+    if (step.scale == 0) return;
+    auto* const row = static_cast<typename T::Bits*>(arena.rows) + of.slots[r] * dim;
+    float* const state = arena.state + of.slots[r] * arena.state_floats;
+    const auto gradient = [&](int column, const Vector<typename T::Bits, N>& weights) {
+      auto g = load_aligned<N>(sums + r * dim + column);
+      for (int i = 0; i < N; ++i) g.at[i] = step.gradient(g.at[i], T::widen(weights.at[i]));
+      return g;
+    };
+
+    float shared = 0;
+    if constexpr (Rule::kRowField) {
+      const float squares = team.sum([&](int lane) {
+        float sum = 0;
+        for_columns<N>(team, lane, dim, [&](int column) {
+          const auto g = gradient(column, load_aligned<N>(row + column));
+          for (int i = 0; i < N; ++i) sum += g.at[i] * g.at[i];
+        });
+        return sum;
+      });
+      float& field = state[Rule::kColumnFields * dim];
+      shared = team.first([&] { return Rule::row(step, squares / float(dim), field); });
+    }
+
+    const uint32_t noise = step.row_noise(of.ids[r]);
+    team.each([&](int lane) {
+      for_columns<N>(team, lane, dim, [&](int column) {
+        auto weights = load_aligned<N>(row + column);
+        const auto g = gradient(column, weights);
+        Vector<float, N> first{}, second{};
+        if (Rule::kColumnFields > 0) first = load<N>(state + column);
+        if (Rule::kColumnFields > 1) second = load<N>(state + dim + column);
+        SSDTABLE_UNROLL
+        for (int i = 0; i < N; ++i) {
+          const float change = Rule::change(step, g.at[i], shared, first.at[i], second.at[i]);
+          const float value = T::widen(weights.at[i]) * step.shrink - change;
+          weights.at[i] = T::stochastic(value, step.noise(noise, column + i));
+        }
+        store_aligned(row + column, weights);
+        if (Rule::kColumnFields > 0) store(state + column, first);
+        if (Rule::kColumnFields > 1) store(state + dim + column, second);
+      });
+    });
+  }
+};
+
+}  // namespace
+
+void update(Queue queue, const Arena& arena, const Steps& steps, const float* sums) {
+  with_dtype(arena.dtype, [&](auto type) {
+    with_optimizer(steps.optimizer, [&](auto rule) {
+      using Rule = decltype(rule);
+      SSDTABLE_CHECK(arena.state_floats == Rule::kColumnFields * arena.dim + Rule::kRowField);
+      with_width(arena.dim, [&](auto width, int lanes) {
+        using Body = UpdateRows<decltype(type), Rule, decltype(width)::value>;
+        launch(queue, steps.rows, lanes, Body{arena, steps, sums});
+      });
+    });
+  });
+}
+
+}  // namespace ssdtable::cuda

@@ -1,0 +1,196 @@
+"""Copies between the host and one GPU, through pinned memory of a fixed size.
+
+Invariants
+- Each direction has a stream of its own, so that copies overlap the caller's work. Only copies
+  run there: all that touches an arena is on the caller's stream, and so in the caller's order.
+- The caller's stream waits for an upload, and a download waits for the caller's stream.
+- A stretch of a ring is lent again only once its last borrower is done with it.
+- The host waits for the device only when it has run a whole ring ahead.
+- Every call into the runtime is made with the device current, or it would start device 0.
+
+The caller holds the store's lock.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ssdtable._sizes import MIB
+from ssdtable.cache.devices import CPU, runtime
+from ssdtable.store.arrays import Bytes, Indices
+from ssdtable.store.database import Database
+from ssdtable.store.workers import Workers
+
+_T = TypeVar("_T")
+
+_ALIGNMENT = 256
+_SMALLEST_RING_BYTES = 1 * MIB  # holds the widest row with its state
+_UPLOADS_AHEAD = 8  # of any size; a few steps' worth
+
+Upload = Callable[..., list[Tensor]]
+
+
+def on_the_host(*arrays: NDArray[Any]) -> list[Tensor]:
+    """The `Upload` of a cache on the CPU."""
+    return [torch.from_numpy(array) for array in arrays]
+
+
+@dataclass
+class _Loan:
+    span: slice
+    wait: Callable[[], object] = lambda: None
+
+
+class _Ring:
+    def __init__(self, size: int) -> None:
+        self.pinned = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
+        self.bytes: Bytes = self.pinned.numpy()
+        self._loans: deque[_Loan] = deque()
+        self._next = 0
+
+    def lend(self, size: int) -> _Loan:
+        """The borrower sets the loan's `wait`, which must return when it is done."""
+        if self._next + size > len(self.bytes):
+            self._call_in(len(self.bytes))
+            self._next = 0
+        self._call_in(self._next + size)
+        self._loans.append(_Loan(slice(self._next, self._next + size)))
+        self._next += _aligned(size)
+        return self._loans[-1]
+
+    def _call_in(self, end: int) -> None:
+        while self._loans and self._next <= self._loans[0].span.start < end:
+            self._loans[0].wait()
+            self._loans.popleft()
+
+
+class Link:
+    """The modules of one store share one for each GPU. Get it from `link_to`."""
+
+    def __init__(self, device: torch.device, ring_bytes: int) -> None:
+        self.device = device
+        self.piece_bytes = ring_bytes // 4
+        self._gpu = gpu = runtime()
+        with torch.inference_mode(False), gpu.device(device):
+            self._up, self._down = gpu.Stream(device), gpu.Stream(device)
+            self._rising, self._falling = _Ring(ring_bytes), _Ring(ring_bytes)
+            # Set aside, so that a commit or an eviction can never run out of memory.
+            with gpu.stream(self._down):
+                self._outgoing = torch.empty(ring_bytes, dtype=torch.uint8, device=device)
+        self._unused: deque[tuple[Any, int]] = deque()  # uploads: when they are reached, and bytes
+        self._unused_bytes = 0
+        self.receiver = Workers("ssdtable-receive", 1)
+
+    def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """Copies contiguous arrays, for use on the caller's stream. They may change at once."""
+        *starts, total = accumulate((_aligned(array.nbytes) for array in arrays), initial=0)
+        sources = [array.reshape(-1).view(np.uint8) for array in arrays]
+        gpu = self._gpu
+        with gpu.device(self.device):
+            self._stay_near_the_device()
+            callers = gpu.current_stream()
+            with gpu.stream(self._up):
+                packed = torch.empty(total, dtype=torch.uint8, device=self.device)
+                for first in range(0, total, self.piece_bytes):
+                    target = packed[first : first + self.piece_bytes]
+                    self._send(zip(starts, sources, strict=True), first, target)
+            callers.wait_stream(self._up)
+            packed.record_stream(callers)
+            self._unused.append((callers.record_event(), total))
+            self._unused_bytes += total
+        return [
+            packed[start : start + array.nbytes].view(_dtype(array)).view(array.shape)
+            for start, array in zip(starts, arrays, strict=True)
+        ]
+
+    def _send(self, parts: Iterable[tuple[int, Bytes]], first: int, target: Tensor) -> None:
+        loan = self._rising.lend(len(target))
+        window = self._rising.bytes[loan.span]
+        for start, source in parts:
+            low, high = max(start, first), min(start + len(source), first + len(window))
+            if low < high:
+                window[low - first : high - first] = source[low - start : high - start]
+        target.copy_(self._rising.pinned[loan.span], non_blocking=True)
+        loan.wait = self._up.record_event().synchronize
+
+    def _stay_near_the_device(self) -> None:
+        """Or a host that outruns the device would fill its memory with batches to come."""
+        while len(self._unused) > _UPLOADS_AHEAD and self._unused_bytes > len(self._rising.bytes):
+            self._unused[0][0].synchronize()
+            self._unused_bytes -= self._unused.popleft()[1]
+
+    def download(
+        self,
+        slots: Indices,
+        sizes: Iterable[int],
+        gather: Callable[..., None],
+        receive: Callable[..., _T],
+    ) -> Future[_T]:
+        """Calls `gather(slots, *buffers)` now, to fill device buffers of these sizes. Later, and in
+        the order of the calls, another thread gives `receive` their bytes, for that call alone.
+        """
+        sizes = [8 * len(slots), *sizes]
+        *starts, total = accumulate(map(_aligned, sizes), initial=0)
+        head, *spans = (slice(at, at + size) for at, size in zip(starts, sizes, strict=True))
+        gpu = self._gpu
+        with gpu.device(self.device):
+            loan = self._falling.lend(total)
+            host, pinned = self._falling.bytes[loan.span], self._falling.pinned[loan.span]
+            mirror = self._outgoing[loan.span]
+            host[head].view(np.int64)[:] = slots
+            mirror[head].copy_(pinned[head], non_blocking=True)
+            gather(mirror[head].view(torch.int64), *(mirror[span] for span in spans))
+            self._down.wait_stream(gpu.current_stream())
+            with gpu.stream(self._down):
+                pinned[starts[1] :].copy_(mirror[starts[1] :], non_blocking=True)
+            arrived = self._down.record_event(gpu.Event(blocking=True))
+
+        def finish() -> _T:
+            with gpu.device(self.device):
+                arrived.synchronize()
+            return receive(*(host[span] for span in spans))
+
+        future = self.receiver.submit(finish)
+        loan.wait = future.exception
+        return future
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _dtype(array: NDArray[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, array.dtype)).dtype
+
+
+_links: weakref.WeakValueDictionary[tuple[Database, torch.device], Link] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def link_to(device: torch.device, database: Database) -> Link:
+    """Its rings take half of the store's share of `io_memory` for rows on their way in."""
+    if link := _links.get((database, device)):
+        return link
+    share = database.tuning.read_queue_bytes // 2
+    ring_bytes = max(share // 2 // MIB * MIB, _SMALLEST_RING_BYTES)
+    link = _links[database, device] = Link(device, ring_bytes)
+    database.pinned_bytes[device] = share
+    weakref.finalize(link, _unlink, link.receiver, database, device).atexit = False
+    return link
+
+
+def _unlink(receiver: Workers, database: Database, device: torch.device) -> None:
+    database.pinned_bytes.pop(device, None)
+    receiver.close(wait=False)

@@ -1,0 +1,17 @@
+from ssdtable import cli
+
+
+def test_doctor_describes_the_install_and_checks_every_kernel(tmp_path, capsys):
+    assert cli.main(["doctor", str(tmp_path / "not/yet/made")]) == 0
+    lines = dict(
+        line.strip().split(":", 1) for line in capsys.readouterr().out.splitlines() if line
+    )
+    assert {"Versions", "Engine", "CPU", "Direct I/O", "SSD"} < lines.keys()
+    assert lines["Folder"].startswith(f" {tmp_path},")
+    assert list(lines.values()).count(" ok") == 9
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_doctor_names_a_device_that_is_not_there(capsys):
+    assert cli.main(["doctor", "--device", "cuda:99"]) == 1
+    assert "device is 'cuda:99'" in capsys.readouterr().err

@@ -1,0 +1,308 @@
+"""A stand-in GPU: a torch device whose work is queued on streams, and done as late as it can be.
+
+Its tensors wrap CPU tensors. An operation only runs when the host, or a stream that is being run,
+waits for it; so a wait that is missing gives wrong numbers. As on a GPU, mixing devices is an
+error, freed memory is spoiled in stream order, and only pinned memory is copied asynchronously.
+The CUDA kernels run on it from their own source, built for the CPU.
+
+`install()` cannot be undone, so it is for a process that runs with `--device=standin`.
+"""
+
+import math
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ssdtable import _cuda_emulator
+from ssdtable.cache import devices
+from ssdtable.kernels import cuda
+
+NAME = "standin"
+aten = torch.ops.aten
+_lock = threading.RLock()
+_local = threading.local()
+_pinned = set()
+_streams = weakref.WeakValueDictionary()
+
+
+class state:
+    """What tests set and read."""
+
+    eager_side_streams = False  # they run as early as they can instead
+    skipped_wait = None  # the name of a function whose waits for a stream or an event are ignored
+    synchronisations = 0  # times that the host has waited for all of a stream's work
+    allocated_bytes = 0
+    peak_bytes = 0
+    total_bytes = 1 << 34
+
+
+def _in_guard():
+    assert getattr(_local, "guards", 0), "this call could start a context on another device"
+
+
+def _skipped():
+    return sys._getframe(2).f_code.co_name == state.skipped_wait
+
+
+class Event:
+    def __init__(self, blocking=False):
+        self.stream, self.count = None, 0
+
+    def synchronize(self):
+        _in_guard()
+        if _skipped():
+            return
+        if threading.current_thread().name.startswith("ssdtable"):
+            time.sleep(0.002)
+        self.stream.run(self.count)
+
+
+class Stream:
+    def __init__(self, device=None, side=True):
+        self.side, self.work, self.done = side, deque(), 0
+        self.cuda_stream = id(self)
+        _streams[id(self)] = self
+
+    def queue(self, job):
+        with _lock:
+            self.work.append(job)
+            if self.side and state.eager_side_streams:
+                self.run()
+
+    def run(self, count=None):
+        with _lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
+            count = self.done + len(self.work) if count is None else count
+            while self.done < count:
+                self.done += 1
+                self.work.popleft()()
+
+    def record_event(self, event=None):
+        event = event or Event()
+        with _lock:
+            event.stream, event.count = self, self.done + len(self.work)
+        return event
+
+    def wait_stream(self, other):
+        _in_guard()
+        if not _skipped():
+            self.queue(partial(other.run, other.record_event().count))
+
+
+_default = Stream(side=False)
+
+
+def current_stream(device=None):
+    return getattr(_local, "stream", _default)
+
+
+@contextmanager
+def stream(chosen):
+    _in_guard()
+    before, _local.stream = current_stream(), chosen
+    try:
+        yield
+    finally:
+        _local.stream = before
+
+
+@contextmanager
+def device(_):
+    _local.guards = getattr(_local, "guards", 0) + 1
+    try:
+        yield
+    finally:
+        _local.guards -= 1
+
+
+def synchronize(device=None):
+    state.synchronisations += 1
+    for each in list(_streams.values()):
+        each.run()
+
+
+def drop_work():
+    """What a test has sabotaged must not run in the next."""
+    with _lock:
+        for each in list(_streams.values()):
+            each.done += len(each.work)
+            each.work.clear()
+
+
+def _read_now():
+    state.synchronisations += 1
+    current_stream().run()
+
+
+def _spoil(tensor):
+    # Zero is a valid index, so a kernel that runs too early is wrong and does not crash.
+    whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    whole.fill_(torch.nan if tensor.is_floating_point() else 0)
+
+
+class _Memory:
+    """Once no tensor has it, its own stream may reuse it, after those that were recorded."""
+
+    def __init__(self, tensor):
+        self.size = tensor.untyped_storage().nbytes()
+        if state.allocated_bytes + self.size > state.total_bytes:
+            self.size = 0
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        state.allocated_bytes += self.size
+        state.peak_bytes = max(state.peak_bytes, state.allocated_bytes)
+        self.tensor, self.stream, self.others = tensor, current_stream(), set()
+
+    def __del__(self):
+        if self.size and state:
+            state.allocated_bytes -= self.size
+            last = self.others.pop() if self.others else self.stream
+            # Not `queue`, since the collector may call this in the middle of a run.
+            last.work.append(partial(_spoil, self.tensor))
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, inner, memory):
+        layout = inner.shape, inner.stride(), inner.storage_offset()
+        self = cls._make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=f"{NAME}:0")
+        self.inner, self.memory = inner, memory
+        return self
+
+    def __repr__(self):
+        return f"Remote({self.cpu()})"
+
+    def data_ptr(self):
+        return self.inner.data_ptr()
+
+    def record_stream(self, other):
+        self.memory.others.add(other)
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        # In inference mode, operations arrive that autograd would have taken apart.
+        if (out := op.decompose(*args, **kwargs or {})) is not NotImplemented:
+            return out
+        with torch.inference_mode(False):
+            out = _dispatch(op, args, kwargs or {})
+        if op.is_view:  # a view is an inference tensor if its base is
+            with torch.inference_mode(args[0].is_inference()):
+                return tree_map_only(torch.Tensor, lambda t: Remote(t, args[0].memory), out)
+        return out
+
+
+def _allocate(size, stride=None, dtype=None, **_):
+    with torch.inference_mode(False):
+        if math.prod(size) > state.total_bytes:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        inner = torch.empty(size, dtype=dtype)
+        inner = inner if stride is None else torch.empty_strided(size, stride, dtype=dtype)
+        memory = _Memory(inner)
+        _spoil(inner)
+    return Remote(inner, memory)
+
+
+def _arange(end, dtype=None, **_):
+    values = torch.arange(end, dtype=dtype)
+    return Remote(values, _Memory(values))
+
+
+def _copy(target, source, non_blocking=False):
+    inner = [each.inner if isinstance(each, Remote) else each for each in (target, source)]
+    host = [each for each in (target, source) if not isinstance(each, Remote)]
+    if host and not (non_blocking and host[0].untyped_storage().data_ptr() in _pinned):
+        _read_now()
+        inner[0].copy_(inner[1])
+    else:
+        current_stream().queue(partial(inner[0].copy_, inner[1]))
+    return target
+
+
+def _dispatch(op, args, kwargs):
+    if op is aten.copy_.default:
+        return _copy(*args, **kwargs)
+    for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
+        if not isinstance(tensor, Remote) and tensor.dim():
+            raise RuntimeError(f"Expected all tensors to be on the same device in {op}")
+    leaving = "device" in kwargs and kwargs["device"].type != NAME
+    if not leaving:
+        kwargs.pop("device", None)
+    kwargs.pop("pin_memory", None)
+    inner_args, inner_kwargs = tree_map_only(Remote, lambda t: t.inner, (args, kwargs))
+    run = partial(op, *inner_args, **inner_kwargs)
+    if op.is_view or op is aten.unsafe_split.Tensor:
+        out = run()
+        return out if op.is_view else [Remote(each, args[0].memory) for each in out]
+    if leaving or torch.Tag.data_dependent_output in op.tags:
+        _read_now()
+        return run()
+    if op._schema.is_mutable:
+        current_stream().queue(run)
+        return (kwargs.get("out", args[0])) if op._schema.returns else None
+
+    shapes = _shapes(op, inner_args, inner_kwargs, run)
+    out = tree_map_only(torch.Tensor, lambda t: _allocate(t.shape, t.stride(), t.dtype), shapes)
+    targets = [each.inner for each in tree_leaves(out)]
+    current_stream().queue(lambda: list(map(torch.Tensor.copy_, targets, tree_leaves(run()))))
+    return out
+
+
+def _shapes(op, args, kwargs, run):
+    """From a run on zeros, unless they depend on the values."""
+    masked = any(t.dtype == torch.bool for t in filter(torch.is_tensor, tree_leaves(args)))
+    if torch.Tag.dynamic_output_shape in op.tags and (op is not aten.index.Tensor or masked):
+        _read_now()
+        return run()
+    args, kwargs = tree_map_only(torch.Tensor, torch.zeros_like, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _launch(kernel, queue, *arguments):
+    _in_guard()
+    _streams[queue[1]].queue(partial(kernel, queue, *arguments))
+
+
+def install():
+    from torch.utils import backend_registration as registration
+
+    runtime = registration._DummyBackendModule()
+    for member in (Event, Stream, current_stream, stream, device, synchronize):
+        setattr(runtime, member.__name__, member)
+    card = SimpleNamespace(name="A stand-in", total_memory=state.total_bytes)
+    runtime.get_device_properties = lambda _: card
+    runtime.get_amp_supported_dtype = lambda: [torch.bfloat16]
+    registration._setup_privateuseone_for_python_backend(NAME, runtime)
+
+    install.library = library = torch.library.Library("aten", "IMPL")
+    library.impl("empty.memory_format", _allocate, "PrivateUse1")
+    library.impl("empty_strided", _allocate, "PrivateUse1")
+    library.impl("arange", _arange, "PrivateUse1")
+    library.impl("_copy_from", lambda s, t, non_blocking=False: _copy(t, s), "PrivateUse1")
+
+    def empty(*size, pin_memory=False, real=torch.empty, **options):
+        tensor = real(*size, **options)
+        if pin_memory:
+            _in_guard()
+            _pinned.add(tensor.data_ptr())
+            weakref.finalize(tensor, _pinned.discard, tensor.data_ptr())
+        return tensor
+
+    torch.empty = empty
+
+    kernels = sys.modules["stand_in_kernels"] = ModuleType("stand_in_kernels")
+    for name in dir(_cuda_emulator):
+        member = getattr(_cuda_emulator, name)
+        is_kernel = callable(member) and name != "problem" and not name.startswith("_")
+        setattr(kernels, name, partial(_launch, member) if is_kernel else member)
+    cuda.MODULE, devices.GPU = "stand_in_kernels", NAME
