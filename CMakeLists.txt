@@ -37,10 +37,12 @@ endif()
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   csrc/bindings/cache.cc
   csrc/bindings/core.cc
+  csrc/bindings/formats.cc
   csrc/bindings/kernels.cc
   csrc/bindings/store.cc
   csrc/cache/directory.cc
   csrc/common/thread_pool.cc
+  csrc/formats/word2vec.cc
   csrc/kernels/cpu/dispatch.cc
   csrc/kernels/distinct.cc
   csrc/kernels/lookup.cc

@@ -2,10 +2,15 @@
 
 import multiprocessing
 import re
+import shutil
+import statistics
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from ssdtable import Store, formats
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -28,3 +33,15 @@ def peak_memory_mib() -> float:
 def bytes_written() -> int:
     """By this process, to storage."""
     return _field("io", "write_bytes")
+
+
+def load_and_measure(path: Path, file: Path, rounds: int) -> tuple[float, float]:
+    """The median seconds, and the peak MiB. It is here so that its process imports no torch."""
+    times = []
+    for _ in range(rounds):
+        with Store.create(path) as store:
+            start = time.perf_counter()
+            formats.load(store, "t", file)
+            times.append(time.perf_counter() - start)
+        shutil.rmtree(path)
+    return statistics.median(times), peak_memory_mib()

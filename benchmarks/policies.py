@@ -22,7 +22,7 @@ def ours(trace: Trace, slots: int, depth: int) -> list[int]:
     def stage(index: int, purpose: _core.Purpose) -> None:
         if not 0 <= index < len(trace):
             return
-        rows = layout.plan(trace[index], np.zeros(1, np.int64), False, None, 1).rows
+        rows = layout.plan(trace[index], np.zeros(1, np.int64), False, False, 1).rows
         if transfer := directory.find(rows, purpose, 1):
             directory.place(rows, purpose, len(rows), transfer)
             directory.complete(transfer)

@@ -17,7 +17,7 @@ from benchmarks.rounds import interleave
 from ssdtable import Store, Table
 from ssdtable.bench.measure import random_reads_per_second, seconds, settle
 from ssdtable.store import compaction, files
-from ssdtable.store.bulk import init
+from ssdtable.store.bulk import ranges
 from ssdtable.store.bulk.staging import entry_bytes
 from ssdtable.store.codec import Codec
 
@@ -91,7 +91,7 @@ def init_memory_mib(path, table, chunk_rows):
     idle = peak_memory_mib()
     if chunk_rows:
         chunk_bytes = chunk_rows * entry_bytes(1 + table.row_bytes)
-        with mock.patch.object(init, "_FASTEST_CHUNK_BYTES", chunk_bytes):
+        with mock.patch.object(ranges, "_FASTEST_CHUNK_BYTES", chunk_bytes):
             store.bulk_init(chunk_bytes="1TiB")
     else:
         ingest(store)

@@ -73,6 +73,7 @@ inline void translate_errors() {
 }
 
 void bind_store(nb::module_& m);
+void bind_formats(nb::module_& m);
 void bind_cache(nb::module_& m);
 void bind_kernels(nb::module_& m);
 

@@ -7,6 +7,7 @@ NB_MODULE(_core, m) {
   ssdtable::translate_errors();
   m.def("skip_exit_handlers", &ssdtable::skip_exit_handlers);
   ssdtable::bind_store(m);
+  ssdtable::bind_formats(m);
   ssdtable::bind_cache(m);
   ssdtable::bind_kernels(m);
 }

@@ -85,8 +85,10 @@ void bind_engine(nb::module_& m) {
                           bool dense) { new (self) SstWriter(engine, text(path), dense); })
       .def(
           "add",
-          [](SstWriter& writer, In keys, In values) { writer.add(matrix(keys), matrix(values)); },
-          WithoutGil())
+          [](SstWriter& writer, In keys, In values, const Array1<const int32_t>& lengths) {
+            writer.add(matrix(keys), matrix(values), lengths.data());
+          },
+          "keys"_a, "values"_a, "lengths"_a = nb::none(), WithoutGil())
       .def("finish", &SstWriter::finish, WithoutGil());
 }
 

@@ -68,6 +68,12 @@ void bind_store(nb::module_& m) {
     return nb::bytes(bytes, kKeyBytes);
   });
   m.def(
+      "keys_of",
+      [](uint32_t table, Ids ids, Out keys) {
+        for (size_t i = 0; i < ids.size(); ++i) Key{table, ids(i)}.encode(matrix(keys)[i]);
+      },
+      WithoutGil());
+  m.def(
       "ids_of",
       [](In keys, const Array1<int64_t>& ids) {
         for (size_t i = 0; i < ids.size(); ++i) ids(i) = Key::decode(matrix(keys)[i]).id;

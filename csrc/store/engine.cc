@@ -218,8 +218,11 @@ SstWriter::SstWriter(const Engine& engine, const std::string& path, bool dense)
   check(writer_.Open(path));
 }
 
-void SstWriter::add(ConstBytes keys, ConstBytes values) {
-  for (int64_t i = 0; i < keys.rows; ++i) check(writer_.Put(slice(keys, i), slice(values, i)));
+void SstWriter::add(ConstBytes keys, ConstBytes values, const int32_t* lengths) {
+  for (int64_t i = 0; i < keys.rows; ++i) {
+    const rocksdb::Slice value = slice(values, i);
+    check(writer_.Put(slice(keys, i), {value.data(), lengths ? lengths[i] : value.size()}));
+  }
 }
 
 void SstWriter::finish() { check(writer_.Finish()); }

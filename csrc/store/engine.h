@@ -63,7 +63,7 @@ void verify_sst(const std::string& path, const std::string& options);
 class SstWriter {
  public:
   SstWriter(const Engine& engine, const std::string& path, bool dense);
-  void add(ConstBytes keys, ConstBytes values);
+  void add(ConstBytes keys, ConstBytes values, const int32_t* lengths);  // or null, for all whole
   void finish();
 
  private:

@@ -9,6 +9,10 @@ class InvalidValueError(Error, ValueError, RuntimeError):
     """An argument has a wrong value or shape. Nothing was changed."""
 
 
+class BadFileError(InvalidValueError):
+    """A file to load is malformed, or ambiguous. Nothing was changed."""
+
+
 class InvalidTypeError(Error, TypeError, ValueError, RuntimeError):
     """An argument has a wrong type or dtype. Nothing was changed."""
 
@@ -25,6 +29,10 @@ class NotFoundError(Error, KeyError):
 
 class UnsupportedError(Error, NotImplementedError):
     """The request is valid in torch, but not here."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional package is not installed."""
 
 
 class NoWeightError(Error, AttributeError):

@@ -25,7 +25,7 @@ def expected(path, engine):
         store.delete("t", [1, 2])
         store.commit()
         store.write("t", [3, 399], np.zeros((2, 4)))
-        store._database.engine.delete_range(*store._database.manifest["gone"].key_range)
+        store._database.engine.delete_range(*store._database.manifest["gone"].key_ranges[0])
         return store.read("t", range(ROWS)), stored(store, "t")[0]
 
 

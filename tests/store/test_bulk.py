@@ -1,3 +1,4 @@
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -89,9 +90,11 @@ def test_an_interrupted_call_changes_nothing(store, small_files, path, call, err
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_failed_file_changes_nothing(small_files, call):
+    opened = itertools.count()
+
     class Failing(Wrapper):
         def sst_writer(self, path, **options):
-            if path.name.endswith("-3.sst"):
+            if next(opened) == 3:
                 raise StorageError("no space")
             return self.engine.sst_writer(path, **options)
 
@@ -142,7 +145,9 @@ def test_an_empty_load_is_no_error(store):
 
 MEASURE = """
     import json, sys
-    import numpy as np
+    import itertools
+
+import numpy as np
     from ssdtable import Store, Table
     from tests.support.processes import memory_mib
     path, engine, call, dim, mib = *sys.argv[1:4], *map(int, sys.argv[4:])
@@ -172,7 +177,9 @@ def test_peak_memory_follows_chunk_bytes_whatever_the_dim(path, engine, call, di
 def test_small_chunks_and_many_small_loads_make_few_files(path, engine):
     code = """
         import json, resource, sys
-        import numpy as np
+        import itertools
+
+import numpy as np
         from ssdtable import Store, Table
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         tables = [Table("large", 300_000, 128), Table("small", None, 4)]

@@ -1,6 +1,7 @@
 """Progress bars and tables for the terminal. Users' text is never read as markup."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column, Table
 
+from ssdtable._sizes import format_size
 from ssdtable.store.bulk.staging import Progress
 
 
@@ -34,6 +36,12 @@ def status_line() -> Iterator[Callable[[str], object]]:
     """Shows what is going on, on a terminal alone."""
     with Console(stderr=True).status("") as status:
         yield status.update
+
+
+def print_rate(verb: str, rows: int, size: int, start: float) -> None:
+    seconds = time.perf_counter() - start
+    rate = format_size(size / seconds)
+    print(f"{verb} {rows:,} rows ({format_size(size)}) in {seconds:.1f} s, {rate}/s.")
 
 
 def print_json(data: object) -> None:

@@ -20,6 +20,8 @@ def run(arguments: Namespace) -> int:
     print(f"Commit {info['commit']} of {info['time']}: {format_size(info['disk_bytes'])} on disk")
     if info["meta"]:
         print(f"Meta: {json.dumps(info['meta'])}")
+    if info["staged_bytes"]:
+        print(f"An unfinished load or init holds {format_size(info['staged_bytes'])}, for --resume")
     print()
     header = ("table", "rows", "dim", "dtype", "full size", "stored rows", "optimizer", "step")
     print_table(header, [_table_row(table) for table in info["tables"]])

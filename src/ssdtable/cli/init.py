@@ -3,13 +3,15 @@
 import time
 from argparse import Namespace
 
-from ssdtable._sizes import format_size, parse_size
-from ssdtable.cli.display import progress_bar
+from ssdtable._sizes import parse_size
+from ssdtable.cli.display import print_rate, progress_bar
+from ssdtable.cli.opening import opened_or_created
 from ssdtable.cli.table_spec import parse_table
 from ssdtable.errors import InvalidValueError
 from ssdtable.store import access
 from ssdtable.store.bulk.init import bulk_init, check_bulk_init
-from ssdtable.store.folder import Folder, checked_path
+from ssdtable.store.bulk.staging import Job
+from ssdtable.store.folder import checked_path
 from ssdtable.store.init import stream_key
 from ssdtable.store.store import Store
 from ssdtable.store.table import Table, check_same_shape, table_list
@@ -22,12 +24,10 @@ def run(arguments: Namespace) -> int:
     if arguments.lazy and arguments.overwrite:
         raise InvalidValueError("--lazy writes no rows, so it cannot go with --overwrite")
     written = [table for table in tables if table.rows is not None and not arguments.lazy]
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
-    check_bulk_init(written, arguments.chunk_bytes, existing, "--lazy creates tables of any size")
+    check_bulk_init(written, arguments.chunk_bytes, path, "--lazy creates tables of any size")
 
-    start = time.perf_counter()
-    exists = Folder(path).holds_store()
-    with Store.open(path) if exists else Store.create(path, seed=arguments.seed or 0) as store:
+    start, overwrite = time.perf_counter(), arguments.overwrite
+    with opened_or_created(arguments.store, arguments.seed or 0) as store:
         for table in tables:
             if table.name in store.tables:
                 _check_existing(store, table, arguments, table in written)
@@ -35,14 +35,13 @@ def run(arguments: Namespace) -> int:
                 store.add_table(table, seed=arguments.seed)
         with progress_bar() as progress, store._database.using(write=True):
             names = [table.name for table in written]
-            bulk_init(store._database, names, arguments.chunk_bytes, arguments.overwrite, progress)
-    seconds = time.perf_counter() - start
+            job = Job({"command": [arguments.table, arguments.seed, overwrite]}, arguments.resume)
+            bulk_init(store._database, names, arguments.chunk_bytes, overwrite, progress, job)
 
     if written:
         rows = sum(table.rows or 0 for table in written)
         size = sum((table.rows or 0) * table.row_bytes for table in written)
-        rate = format_size(size / seconds)
-        print(f"Wrote {rows:,} rows ({format_size(size)}) in {seconds:.1f} s, {rate}/s.")
+        print_rate("Wrote", rows, size, start)
     for table in tables:
         if table not in written:
             print(f'Table "{table.name}" is ready; rows that are not stored are computed.')

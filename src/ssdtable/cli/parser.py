@@ -14,6 +14,9 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
         ("init", "create tables and write their initial rows", _init),
+        ("load", "load files of vectors into a table", _load),
+        ("export", "write a table to a file", _export),
+        ("get", "print rows, by id or token", _get),
         ("info", "describe a store's last commit", _info),
         ("verify", "read every checksum of the last commit and the snapshots", _store),
         ("compact", "rewrite the store without its outdated rows", _store),
@@ -46,14 +49,60 @@ def _tables(command: ArgumentParser, required: bool, note: str) -> None:
     )
 
 
+def _table(command: ArgumentParser) -> None:
+    command.add_argument("--table", required=True, metavar="NAME")
+
+
+def _bulk(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--chunk-bytes", default="64MiB", metavar="SIZE", help="memory for rows (default: 64MiB)")
+    add("--resume", action="store_true", help="keep the files of a run that was stopped")
+
+
 def _init(command: ArgumentParser) -> None:
     add = command.add_argument
     _store(command)
     _tables(command, True, "ROWS may be 'any', for every int64")
-    add("--chunk-bytes", default="64MiB", metavar="SIZE", help="memory for rows (default: 64MiB)")
+    _bulk(command)
     add("--seed", type=int, metavar="N", help="default: the store's, or 0")
     add("--lazy", action="store_true", help="create the tables and write no rows")
     add("--overwrite", action="store_true", help="replace stored rows")
+
+
+def _load(command: ArgumentParser) -> None:
+    add = command.add_argument
+    _store(command)
+    add("files", nargs="+", metavar="FILE", help="or a folder of parts")
+    _table(command)
+    add("--format", metavar="F", help="by default from the extension")
+    add("--tensor", metavar="KEY", help="by default the only 2-D one")
+    add("--id-column", metavar="C", help="a name, a number from 0, or none; by default id")
+    add("--vector-column", metavar="C", help="in a CSV, also FIRST:LAST")
+    add("--string-ids", action="store_true", help="keep ids as tokens even if they are integers")
+    add("--dtype", metavar="D", help="of a new table: float32, float16 or bfloat16")
+    _bulk(command)
+    stored = command.add_mutually_exclusive_group().add_argument
+    stored("--overwrite", action="store_true", help="replace all stored rows")
+    stored("--merge", action="store_true", help="keep the stored rows that the input lacks")
+
+
+def _export(command: ArgumentParser) -> None:
+    add = command.add_argument
+    _store(command)
+    add("out", metavar="OUT", help="the file to write")
+    _table(command)
+    add("--format", metavar="F", help="npy, safetensors, parquet or word2vec")
+    add("--snapshot", metavar="S", help="in place of the last commit")
+
+
+def _get(command: ArgumentParser) -> None:
+    add = command.add_argument
+    _store(command)
+    _table(command)
+    add("rows", nargs="+", metavar="ID_OR_TOKEN", help="a token if there is one, or else an id")
+    add("--ids", action="store_true", help="take them all as ids")
+    add("--snapshot", metavar="S", help="in place of the last commit")
+    _json(command)
 
 
 def _info(command: ArgumentParser) -> None:

@@ -67,7 +67,7 @@ def write(database: Database, name: str, user_ids: Any, user_rows: Any) -> None:
     codec = Codec([stored])
     for piece in arrays.pieces(len(last), codec.widest_value + 64, database.queue.most_bytes // 2):
         some = ids[last[piece]]
-        _evict(database, stored, some)
+        evict(database, stored, some)
         _put_keeping_state(
             database, codec, codec.keys(Addresses.in_table(0, some)), rows[last[piece]]
         )
@@ -94,13 +94,13 @@ def delete(database: Database, name: str, user_ids: Any) -> None:
     ids = arrays.checked_ids(stored.table, user_ids).ravel()
     codec = Codec([stored])
     for piece in arrays.pieces(len(ids), 8 * KEY_BYTES, database.queue.most_bytes):
-        _evict(database, stored, ids[piece])
+        evict(database, stored, ids[piece])
         database.queue.drain()
         with database.changing():
             database.engine.delete(codec.keys(Addresses.in_table(0, ids[piece])))
 
 
-def _evict(database: Database, stored: StoredTable, ids: Ids) -> None:
+def evict(database: Database, stored: StoredTable, ids: Ids) -> None:
     with database.changing():
         database.touch(stored)
         if cache := database.caches.get(stored.table.name):
@@ -117,14 +117,34 @@ def scan_from(
     engine: Engine, stored: StoredTable, codec: Codec, first_id: int, most: int
 ) -> tuple[Ids, Records]:
     """Up to `most` of the rows that the engine has, from `first_id` up."""
+    start, end = _core.key(stored.number, first_id), stored.key_ranges[0][1]
+    return _scan_between(engine, codec, start, end, most)
+
+
+def _scan_between(
+    engine: Engine, codec: Codec, start: bytes, end: bytes, most: int
+) -> tuple[Ids, Records]:
     keys = np.empty((most, KEY_BYTES), np.uint8)
     values = np.empty((most, codec.widest_value), np.uint8)
     lengths = np.empty(most, np.int32)
-    start, end = _core.key(stored.number, first_id), stored.key_range[1]
     count = engine.scan(start, end, keys, values, lengths)
     ids, records = ids_of(keys[:count]), codec.empty(count)
     codec.decode(Addresses.in_table(0, ids), values[:count], lengths[:count], records)
     return ids, records
+
+
+def read_range(database: Database, stored: StoredTable, codec: Codec, ids: range) -> Records:
+    """Consecutive rows, stored or computed, in one pass over the disk."""
+    database.flush()
+    start, end = (_core.key(stored.number, each) for each in (ids.start, ids.stop))
+    found, records = _scan_between(database.engine, codec, start, end, len(ids))
+    if len(found) == len(ids):
+        return records
+    whole, missing = codec.empty(len(ids)), np.full(len(ids), MISSING, np.int32)
+    addresses = Addresses.in_table(0, np.arange(ids.start, ids.stop))
+    codec.decode(addresses, np.empty((len(ids), codec.widest_value), np.uint8), missing, whole)
+    whole.put(found - ids.start, records)
+    return whole
 
 
 def scan_row_bytes(stored: StoredTable) -> int:

@@ -16,6 +16,14 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 
+class BadRowError(InvalidValueError):
+    """Says which of a call's rows is at fault, for a caller that knows where they came from."""
+
+    def __init__(self, message: str, position: int = 0, problem: str = "") -> None:
+        super().__init__(message)
+        self.position, self.problem = position, problem
+
+
 def as_array(name: str, values: Any) -> NDArray[Any]:
     """A NumPy view of `values` where one is possible."""
     try:
@@ -60,7 +68,7 @@ def narrow(table: Table, ids: Ids, rows: NDArray[Any]) -> Bytes:
     """`[n, dim]` numbers as `[n, row_bytes]`, rounded to nearest. All must come out finite."""
     if rows.dtype.kind not in "fiu":
         raise InvalidTypeError(f"rows must be real numbers, not {rows.dtype}")
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         if table.dtype == "bfloat16":
             stored = np.empty((len(rows), table.row_bytes), np.uint8)
             _core.narrow(_core.Dtype.bfloat16, np.ascontiguousarray(rows, np.float32), stored)
@@ -69,10 +77,9 @@ def narrow(table: Table, ids: Ids, rows: NDArray[Any]) -> Bytes:
     finite = np.isfinite(widen(table, stored))
     if not finite.all():
         row, column = np.argwhere(~finite)[0]
-        raise InvalidValueError(
-            f'row {ids[row]} of table "{table.name}" has {rows[row, column]} in column {column}, '
-            f"which is not a finite {table.dtype}"
-        )
+        problem = f"{rows[row, column]} in column {column}, which is not a finite {table.dtype}"
+        message = f'row {ids[row]} of table "{table.name}" has {problem}'
+        raise BadRowError(message, int(row), problem)
     return stored
 
 

@@ -77,6 +77,12 @@ class Codec:
         self._native.initial(first_id, keys, values)
 
 
+def keys_of(number: int, ids: Ids) -> Bytes:
+    keys = np.empty((len(ids), KEY_BYTES), np.uint8)
+    _core.keys_of(number, np.ascontiguousarray(ids), keys)
+    return keys
+
+
 def ids_of(keys: Bytes) -> Ids:
     ids = np.empty(len(keys), np.int64)
     _core.ids_of(keys, ids)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ssdtable.errors import CorruptionError, NotFoundError
-from ssdtable.store import access
+from ssdtable.store import access, files
 from ssdtable.store.commit import Commit
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.snapshots import Snapshots
@@ -21,6 +21,7 @@ def describe(store: Store, *, count_rows: bool) -> dict[str, Any]:
         **{key: head.record[key] for key in ("format", "uuid", "seed")},
         **_commit(head),
         "tables": [_table(store, t, count_rows) for t in store._database.manifest.tables.values()],
+        "staged_bytes": files.size(store._database.folder.staging),
         "snapshots": describe_snapshots(store._snapshots),
     }
 
@@ -42,6 +43,7 @@ def _table(store: Store, stored: StoredTable, count_rows: bool) -> dict[str, Any
         "dtype": table.dtype,
         "full_bytes": table.rows and table.rows * table.row_bytes,
         "stored_rows": count,
+        "tokens": stored.tokens.count if stored.tokens else 0,
     }
 
 

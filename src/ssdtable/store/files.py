@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ssdtable._sizes import format_size
@@ -73,6 +73,13 @@ def remove(folder: Path) -> None:
         folder.unlink()
     elif folder.exists():
         shutil.rmtree(folder)
+
+
+def size(folder: Path) -> int:
+    """The bytes of the files under it, if it is there."""
+    with suppress(FileNotFoundError):  # a writer has just removed it
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return 0
 
 
 def has_direct_io(file: Path) -> bool:

@@ -5,6 +5,8 @@ Invariants
   that it names has been synced. It names no commit only while the store is being created.
 - A commit's or snapshot's files never change. The writer works in `work/`, a clone that nothing
   relies on: it is thrown away at every open and close, as are `scratch/` and `trash/`.
+- `staging/` holds a bulk job's finished files, under the name of the commit that it began from.
+  It goes when that commit is no longer current.
 - The writer holds an exclusive lock on `writer.lock`. A reader holds a shared lock on the folder
   of its commit, and an old commit is removed only under an exclusive one.
 - Nothing is written to a folder that holds other files and is not a store.
@@ -59,6 +61,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.work = root / "work"
+        self.staging = root / "staging"
         self._commits = root / "commits"
         self._scratch = root / "scratch"
         self._trash = root / "trash"
@@ -245,6 +248,8 @@ class Folder:
 
     def _remove_old_commits(self) -> None:
         current = self._head_name()
+        if current is None or not (self.staging / current).is_dir():
+            files.remove(self.staging)
         for path in self._commit_paths():
             if path.name != current:
                 with suppress(BlockingIOError), Lock(path, exclusive=True):

@@ -28,6 +28,20 @@ class Field:
 Layout = tuple[Field, ...]
 
 
+def key_range(number: int, count: int = 1) -> tuple[bytes, bytes]:
+    return _core.key(number, INT64_MIN), _core.key(number + count, INT64_MIN)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The names of a table's first `count` rows: see tokens.py."""
+
+    number: int  # starts their keys, and the next number starts those of their index
+    count: int = 0
+    longest: int = 0
+    collided: tuple[int, ...] = ()  # the ids of those that the index has no key for
+
+
 @dataclass
 class StoredTable:
     table: Table
@@ -37,6 +51,7 @@ class StoredTable:
     optimizer: str | None = None
     step: int = 0
     revision: str | None = None  # the id of the last commit that changed it; None if changed since
+    tokens: Tokens | None = None
 
     @property
     def stream(self) -> _core.Stream:
@@ -49,8 +64,12 @@ class StoredTable:
         return self.layouts[-1] if self.optimizer else ()
 
     @property
-    def key_range(self) -> tuple[bytes, bytes]:
-        return _core.key(self.number, INT64_MIN), _core.key(self.number + 1, INT64_MIN)
+    def key_ranges(self) -> list[tuple[bytes, bytes]]:
+        """Of its rows, then of any tokens."""
+        return [
+            key_range(self.number),
+            *([key_range(self.tokens.number, 2)] if self.tokens else []),
+        ]
 
     def check_optimizer(self, optimizer: str) -> None:
         if self.optimizer not in (None, optimizer):
@@ -93,6 +112,7 @@ class StoredTable:
             "optimizer": self.optimizer,
             "step": self.step,
             "revision": self.revision,
+            "tokens": self.tokens and asdict(self.tokens),
         }
 
     @classmethod
@@ -118,7 +138,9 @@ class StoredTable:
             zero_id=data["zero_id"],
         )
         progress = data["optimizer"], data["step"], data["revision"]
-        return cls(table, data["number"], int(data["key"], 16), layouts, *progress)
+        named = data.get("tokens")
+        tokens = Tokens(**named | {"collided": tuple(named["collided"])}) if named else None
+        return cls(table, data["number"], int(data["key"], 16), layouts, *progress, tokens)
 
 
 @dataclass
@@ -136,16 +158,20 @@ class Manifest:
             raise NotFoundError(f"there is no table {shown}; the store has {known}")
         return self.tables[name]
 
-    def take_number(self) -> int:
-        self.next_number += 1
-        return self.next_number - 1
+    def take_numbers(self, count: int = 1) -> int:
+        self.next_number += count
+        return self.next_number - count
+
+    def stored(self, table: Table, seed: int | None = None) -> StoredTable:
+        """A new table, which is not yet one of `tables`."""
+        whole = table.shard.of if table.shard else table.name
+        key = init.stream_key(self.seed if seed is None else seed, whole)
+        return StoredTable(table, self.take_numbers(), key)
 
     def add(self, table: Table, seed: int | None = None) -> None:
         if table.name in self.tables:
             raise InvalidValueError(f'the store already has a table "{table.name}"')
-        whole = table.shard.of if table.shard else table.name
-        key = init.stream_key(self.seed if seed is None else seed, whole)
-        self.tables[table.name] = StoredTable(table, self.take_number(), key)
+        self.tables[table.name] = self.stored(table, seed)
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "tables": [table.to_json() for table in self.tables.values()]}

@@ -11,6 +11,7 @@ from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable._sizes import MIB
 from ssdtable.errors import StorageError
 from ssdtable.store import access, engines
+from ssdtable.store.bulk.naming import copy_tokens
 from ssdtable.store.bulk.staging import SstSequence, Staging, staged
 from ssdtable.store.codec import Addresses, Codec
 from ssdtable.store.commit import ROWS, Commit
@@ -107,4 +108,5 @@ def _copy(engine: Engine, source: StoredTable, staging: Staging, name: str) -> S
         files.add(writer.keys(addresses), writer.encode(addresses, records))
         first_id = int(ids[-1]) + 1
     files.finish()
+    target.tokens = source.tokens and copy_tokens(engine, source.tokens, staging)
     return target

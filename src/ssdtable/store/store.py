@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from ssdtable._arguments import INT64_MIN, integer
 from ssdtable._sizes import Size, parse_size
-from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
-from ssdtable.store import access, compaction, opening
+from ssdtable.errors import InvalidTypeError, InvalidValueError, NotFoundError, StateError
+from ssdtable.store import access, arrays, compaction, opening
+from ssdtable.store import tokens as naming
 from ssdtable.store.bulk.init import bulk_init
 from ssdtable.store.bulk.load import bulk_load
 from ssdtable.store.copying import copy_snapshot
@@ -176,6 +177,27 @@ class Store:
             row_bytes = access.scan_row_bytes(self._database.manifest[table])
         return access.scan(self._database, table, parse_size("chunk_bytes", chunk_bytes, row_bytes))
 
+    def ids_of(self, table: str, tokens: Iterable[str | bytes], missing: int | None = None) -> Ids:
+        """The ids of tokens. One that the table lacks gets the id `missing`, or is an error."""
+        wanted = naming.encoded(tokens)
+        with self._database.using():
+            named = naming.required(table, self._database.manifest[table].tokens)
+            ids = naming.find(self._database, named, wanted).ids
+        if missing is not None:
+            ids[ids < 0] = integer("missing", missing, INT64_MIN)
+        elif (ids < 0).any():
+            token = naming.decoded(wanted[ids.argmin()])
+            raise NotFoundError(f'table "{table}" has no token {token!r:.80}')
+        return ids
+
+    def tokens_of(self, table: str, ids: ArrayLike) -> list[str | None]:
+        """Each id's token, or None. `encode(errors="surrogateescape")` gives a token's bytes."""
+        with self._database.using():
+            stored = self._database.manifest[table]
+            checked = arrays.checked_ids(stored.table, ids).ravel()
+            found = naming.tokens_of(self._database, naming.required(table, stored.tokens), checked)
+        return [None if token is None else naming.decoded(token) for token in found]
+
     def bulk_init(
         self,
         table: str | None = None,
@@ -191,7 +213,7 @@ class Store:
             overwrite: Discards stored rows and optimizer state; otherwise they are an error.
             progress: Called on this thread with the bytes of rows done, and their total.
         """
-        _check_callback(progress)
+        check_callback(progress)
         with self._database.using(write=True):
             bounded = [name for name, t in self.tables.items() if t.rows is not None]
             names = bounded if table is None else [table]
@@ -210,12 +232,13 @@ class Store:
 
         Args:
             source: An `[n, dim]` array for ids 0 to n - 1, a pair `(ids, rows)` or an iterator of
-                pairs. Ids may come in any order; of repeated ones, the last wins.
+                pairs. Ids may come in any order; of repeated ones, the last wins. A list of str
+                or bytes in their place is of tokens, and new ones are numbered in order.
             chunk_bytes: Bounds the memory used beyond the source's own.
-            overwrite: Discards the table's other stored rows too; otherwise they stay.
+            overwrite: Discards the table's other rows, and its tokens; otherwise they stay.
             progress: Called with the bytes of rows taken in, and their total or None.
         """
-        _check_callback(progress)
+        check_callback(progress)
         with self._database.using(write=True):
             bulk_load(self._database, table, source, chunk_bytes, overwrite, progress)
 
@@ -242,15 +265,17 @@ class Store:
         """Removes a table and its rows."""
         database = self._database
         with database.using(write=True):
-            key_range = database.manifest[table].key_range
+            key_ranges = database.manifest[table].key_ranges
             if database.in_use(table):
                 raise StateError(f'table "{table}" belongs to a module; close the module first')
             database.queue.drain()
             with database.changing():
                 del database.manifest.tables[table]
                 database.touch(redefined=True)
-                database.engine.delete_range(*key_range)
-            compaction.compact(database.engine, *key_range)
+                for keys in key_ranges:
+                    database.engine.delete_range(*keys)
+            for keys in key_ranges:
+                compaction.compact(database.engine, *keys)
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
         """Makes every change durable at once, those of attached modules too.
@@ -368,11 +393,17 @@ class Store:
         return f"<Store {str(self.path)!r}, {state}, tables {list(self.tables)}>"
 
 
+def checked_store(store: object) -> Store:
+    if not isinstance(store, Store):
+        raise InvalidTypeError(f"store must be a Store, from Store.open(path), not {store!r}")
+    return store
+
+
 def checked_seed(seed: int) -> int:
     return integer("seed", seed, INT64_MIN, 2**64 - 1)
 
 
-def _check_callback(progress: object) -> None:
+def check_callback(progress: object) -> None:
     if progress is not None and not callable(progress):
         raise InvalidTypeError(f"progress must be a function of (done, total), not {progress!r}")
 

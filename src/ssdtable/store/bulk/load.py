@@ -1,24 +1,112 @@
 """Bulk load: a user's rows, in any order and any size of piece, into sorted files."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ssdtable._sizes import GIB, MIB, Size, parse_size
+from ssdtable._arguments import INT64_MAX, INT64_MIN
+from ssdtable._sizes import MIB, Size, parse_size
 from ssdtable.errors import InvalidTypeError, InvalidValueError
-from ssdtable.store import arrays, files
+from ssdtable.store import access, arrays, tokens
 from ssdtable.store.arrays import Bytes, Ids
-from ssdtable.store.bulk.sorter import Sorter
-from ssdtable.store.bulk.staging import Progress, SstSequence, disk_bytes, staged
-from ssdtable.store.codec import Addresses, Codec
+from ssdtable.store.bulk import sorter
+from ssdtable.store.bulk.naming import Namer
+from ssdtable.store.bulk.staging import Progress, SstSequence, Staging, disk_bytes, staged
+from ssdtable.store.codec import keys_of
 from ssdtable.store.database import Database
+from ssdtable.store.manifest import StoredTable
 from ssdtable.store.table import Table
 
-_CONVERTED_BYTES = 1 * MIB  # at a time; the temporaries of a conversion are a few times this
-_LARGEST_USEFUL_BUDGET = 4 * GIB
+PIECE_BYTES = 1 * MIB  # converted at a time; the temporaries are a few times this
 
-_Part = tuple[Any, Any]  # ids, or a range of them, and rows
+_Part = tuple[Any, Any]  # ids, a range of them or tokens; and rows
+
+
+def load_budget(table: Table, chunk_bytes: Size) -> int:
+    return parse_size("chunk_bytes", chunk_bytes, 2 * sorter.bytes_per_row(1 + table.row_bytes))
+
+
+class Loader:
+    """Input goes straight into files for as long as it ascends, and the rest is sorted.
+
+    Ids are checked against `bounds`, which is the target's table unless that may grow.
+    """
+
+    def __init__(
+        self, staging: Staging, target: StoredTable, bounds: Table, budget: int, expected: int
+    ) -> None:
+        self._staging = staging
+        self._target = target
+        self._bounds = bounds
+        self._budget = budget
+        self._expected = expected
+        self._width = 1 + bounds.row_bytes
+        self._ascending = SstSequence(staging, "ascending")
+        self._sorter: sorter.Sorter | None = None
+        self.namer: Namer | None = None
+        self.count, self.lowest, self.highest = 0, INT64_MAX, INT64_MIN
+        staging.check_free_space(disk_bytes(expected, self._width), "free some")
+
+    def add(self, labels: NDArray[Any] | list[bytes], rows: NDArray[Any]) -> None:
+        """Takes ids or tokens for about `PIECE_BYTES` of rows."""
+        given = self._number(labels) if isinstance(labels, list) else labels
+        ids = arrays.checked_ids(self._bounds, given)
+        values = np.empty((len(ids), self._width), np.uint8)
+        values[:, 0], values[:, 1:] = 0, arrays.narrow(self._bounds, ids, rows)
+        ordered = 0 if self._sorter else self._ascending_count(ids)
+        self._ascending.add(keys_of(self._target.number, ids[:ordered]), values[:ordered])
+        if ordered < len(ids):
+            self._sort(ids[ordered:], values[ordered:])
+        self.count += len(ids)
+        self.lowest, self.highest = (
+            int(ids.min(initial=self.lowest)),
+            int(ids.max(initial=self.highest)),
+        )
+
+    def _ascending_count(self, ids: Ids) -> int:
+        """The same rows ascend however the input is cut, as resuming needs."""
+        if self.count and len(ids) and ids[0] <= self.highest:
+            return 0
+        falls = np.flatnonzero(ids[1:] <= ids[:-1])
+        return int(falls[0]) + 1 if len(falls) else len(ids)
+
+    def _sort(self, ids: Ids, values: Bytes) -> None:
+        if not self._sorter:
+            needed = disk_bytes(2 * self._expected - self.count, self._width)
+            advice = "ids that are out of order need room to be sorted"
+            self._staging.check_free_space(needed, advice)
+            budget = self._budget * 3 // 4 if self.namer else self._budget
+            self._sorter = sorter.Sorter(self._staging.folder / "rows", self._width, budget)
+        self._sorter.add(ids, values)
+
+    def _number(self, given: list[bytes]) -> Ids:
+        target = self._target
+        if not self.namer:
+            if not target.tokens and access.has_stored(self._staging.database, target):
+                raise InvalidValueError(
+                    f'table "{target.table.name}" has rows but no tokens, so tokens cannot be '
+                    "matched to them; overwrite it, or use another table"
+                )
+            self.namer = Namer(self._staging, target.tokens, self._budget // 4)
+        return self.namer.number(given)
+
+    def finish(self, rows: int | None) -> None:
+        """Makes the rows the table's, and `rows` its size."""
+        target, before = self._target, self._target.table
+        self._ascending.finish()
+        merged = SstSequence(self._staging, "sorted")
+        for ids, values in self._sorter.sorted() if self._sorter else ():
+            merged.add(keys_of(target.number, ids), values)
+        merged.finish()
+        named = self.namer.finish() if self.namer else target.tokens
+
+        def amend() -> None:
+            target.table, target.tokens = replace(before, rows=rows), named
+
+        self._staging.finish([target], amend)
 
 
 def bulk_load(
@@ -30,38 +118,21 @@ def bulk_load(
     progress: Progress | None,
 ) -> None:
     table = database.manifest[name].table
-    width = 1 + table.row_bytes
-    # A row is in memory up to four times while it is sorted, with its id, key and position.
-    row_bytes = 4 * width + 96
-    budget = parse_size("chunk_bytes", chunk_bytes, 2 * row_bytes)
-    chunk_rows = min(budget, _LARGEST_USEFUL_BUDGET) // row_bytes
+    budget = load_budget(table, chunk_bytes)
     parts, count = _parts(table, source)
-    if count is not None:
-        files.check_free_space(database.folder.root, disk_bytes(count, width), "free some")
-    total = None if count is None else count * table.row_bytes
-
     with staged(database) as staging:
         target = staging.target(name, overwrite=overwrite)
-        codec = Codec([target])
-        # Input goes straight into files for as long as it ascends, and the rest is sorted.
-        ascending, sorter = SstSequence(staging), Sorter(staging.folder, width, chunk_rows)
-        done, last_id = 0, None
-        for ids, values in _chunks(table, _unlocked(database, parts), chunk_rows):
-            follows = last_id is None or ids[0] > last_id
-            if not sorter and follows and (ids[:-1] < ids[1:]).all():
-                ascending.add(codec.keys(Addresses.in_table(0, ids)), values)
-                last_id = ids[-1]
-            else:
-                sorter.add(ids, values)
-            done += len(ids) * table.row_bytes
-            if progress:
-                progress(done, total)
-        ascending.finish()
-        merged = SstSequence(staging)
-        for ids, values in sorter.sorted():
-            merged.add(codec.keys(Addresses.in_table(0, ids)), values)
-        merged.finish()
-        staging.finish([target])
+        loader = Loader(staging, target, table, budget, count or 0)
+        kinds = set()
+        for part in _unlocked(database, parts):
+            for labels, rows in _pieces(table, part, min(PIECE_BYTES, budget // 4)):
+                kinds.add(isinstance(labels, list))
+                if len(kinds) > 1:
+                    raise InvalidTypeError("a bulk load takes ids or tokens, not some of each")
+                loader.add(labels, rows)
+                if progress:
+                    progress(loader.count * table.row_bytes, count and count * table.row_bytes)
+        loader.finish(target.table.rows)
 
 
 def _parts(table: Table, source: Any) -> tuple[Iterable[_Part], int | None]:
@@ -95,39 +166,28 @@ def _unlocked(database: Database, parts: Iterable[_Part]) -> Iterator[_Part]:
         yield part
 
 
-def _converted(table: Table, part: object) -> Iterator[tuple[Ids, Bytes]]:
-    """Checks and converts a piece at a time, since one part may be a file mapped whole."""
+def _pieces(table: Table, part: object, size: int) -> Iterator[tuple[Any, NDArray[Any]]]:
+    """A piece at a time, since one part may be a file mapped whole."""
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise InvalidTypeError(
             f"each item for bulk_load must be a pair (ids, rows), not {type(part).__name__}"
         )
-    ids = part[0] if isinstance(part[0], range) else arrays.as_array("ids", part[0])
+    labels = _labels(part[0])
     rows = part[1] if hasattr(part[1], "shape") else arrays.as_array("rows", part[1])
-    if not isinstance(ids, range) and ids.ndim != 1:
-        raise InvalidValueError(f"ids has shape {ids.shape}; bulk_load needs one dimension")
-    arrays.check_rows_shape(table, (len(ids),), rows)
-    for piece in arrays.pieces(len(ids), 4 * table.dim + 8, _CONVERTED_BYTES):
-        some = ids[piece]
+    arrays.check_rows_shape(table, (len(labels),), rows)
+    for piece in arrays.pieces(len(labels), 4 * table.dim + 8, size):
+        some = labels[piece]
         if isinstance(some, range):
             some = np.arange(some.start, some.stop, some.step)
-        checked = arrays.checked_ids(table, some)
-        yield checked, arrays.narrow(table, checked, arrays.as_array("rows", rows[piece]))
+        yield some, arrays.as_array("rows", rows[piece])
 
 
-def _chunks(table: Table, parts: Iterable[_Part], size: int) -> Iterator[tuple[Ids, Bytes]]:
-    """Ids and stateless values, `size` at a time, in one buffer that each chunk overwrites."""
-    ids = np.empty(size, np.int64)
-    values = np.zeros((size, 1 + table.row_bytes), np.uint8)
-    filled = 0
-    for part in parts:
-        for new_ids, rows in _converted(table, part):
-            while count := min(len(new_ids), size - filled):
-                ids[filled : filled + count] = new_ids[:count]
-                values[filled : filled + count, 1:] = rows[:count]
-                new_ids, rows = new_ids[count:], rows[count:]
-                filled += count
-                if filled == size:
-                    yield ids, values
-                    filled = 0
-    if filled:
-        yield ids[:filled], values[:filled]
+def _labels(given: Any) -> range | list[bytes] | NDArray[Any]:
+    if isinstance(given, range):
+        return given
+    if isinstance(given, list) and given and isinstance(given[0], str | bytes):
+        return tokens.encoded(given)
+    ids = arrays.as_array("ids", given)
+    if ids.ndim != 1:
+        raise InvalidValueError(f"ids has shape {ids.shape}; bulk_load needs one dimension")
+    return ids

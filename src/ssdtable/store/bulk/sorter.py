@@ -1,18 +1,29 @@
 """An external merge sort of rows by id, for input that does not arrive in order."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdtable._sizes import GIB
 from ssdtable.store.arrays import Bytes, Ids, last_of_each
 from ssdtable.store.files import storage_errors
 
 _MOST_RUNS_MERGED = 128
 _FEWEST_ROWS_PER_READ = 16
+_LARGEST_USEFUL_BUDGET = 4 * GIB
+
+# Told the values that a repeated id loses, and for each the value that beat it.
+Lost = Callable[[Bytes, Bytes], None]
+
+
+def bytes_per_row(width: int) -> int:
+    """A row is in memory up to four times while it is sorted, with its id, key and position."""
+    return 4 * width + 96
 
 
 class _Run(NamedTuple):
@@ -38,7 +49,7 @@ class _Spill:
         self.size += len(ids)
 
     def merge(self, runs: Sequence[_Run], most_rows: int) -> Iterator[tuple[Ids, Bytes]]:
-        """Ascending chunks of the runs' rows. Of equal ids, the later run's wins."""
+        """Chunks of the runs' rows, run by run. Each chunk's ids are above those of the last."""
         share = most_rows // len(runs)
         with self._paths[0].open("rb", 0) as id_file, self._paths[1].open("rb", 0) as value_file:
             while runs:
@@ -59,8 +70,6 @@ class _Spill:
                     at += len(head)
                 rest = [_Run(r.start + len(h), r.stop) for r, h in zip(runs, heads, strict=True)]
                 runs = [run for run in rest if run.start < run.stop]
-                order = last_of_each(ids)
-                ids, values = ids[order], values[order]
                 yield ids, values
 
     def remove(self) -> None:
@@ -76,34 +85,67 @@ def _read(descriptor: int, out: NDArray[Any], offset: int) -> None:
 
 
 class Sorter:
-    """Holds about three times `most_rows` rows in memory, and all of them in `folder`."""
+    """Holds `budget` bytes in memory, and the rest in files whose names start with `prefix`.
 
-    def __init__(self, folder: Path, width: int, most_rows: int) -> None:
-        self._folder = folder
-        self._most_rows = most_rows
-        self._spill = _Spill(folder / "spill", width)
+    Of equal ids, the last added wins.
+    """
+
+    def __init__(self, prefix: Path, width: int, budget: int, lost: Lost | None = None) -> None:
+        self._prefix = prefix
+        self._lost = lost
+        self._most_rows = max(2, min(budget, _LARGEST_USEFUL_BUDGET) // bytes_per_row(width))
+        self._spill = _Spill(prefix, width)
         self._runs: list[_Run] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._runs)
+        self._ids = np.empty(self._most_rows, np.int64)
+        self._values = np.empty((self._most_rows, width), np.uint8)
+        self._filled = 0
 
     def add(self, ids: Ids, values: Bytes) -> None:
+        while len(ids):
+            if self._filled == self._most_rows:
+                self._spill_run()
+            count = min(len(ids), self._most_rows - self._filled)
+            free = slice(self._filled, self._filled + count)
+            self._ids[free], self._values[free] = ids[:count], values[:count]
+            ids, values, self._filled = ids[count:], values[count:], free.stop
+
+    def _in_order(self, ids: Ids, values: Bytes) -> tuple[Ids, Bytes]:
         order = last_of_each(ids)
-        self._runs.append(_Run(self._spill.size, self._spill.size + len(order)))
-        self._spill.append(ids[order], values[order])
+        if self._lost and len(order) < len(ids):
+            winners = order[ids[order].searchsorted(ids)]
+            losers = winners != np.arange(len(ids))
+            self._lost(values[losers], values[winners[losers]])
+        return ids[order], values.take(order, axis=0)
+
+    def _take_buffer(self) -> tuple[Ids, Bytes]:
+        filled, self._filled = self._filled, 0
+        return self._in_order(self._ids[:filled], self._values[:filled])
+
+    def _spill_run(self) -> None:
+        start = self._spill.size
+        self._spill.append(*self._take_buffer())
+        self._runs.append(_Run(start, self._spill.size))
+
+    def _merge(self, spill: _Spill, runs: Sequence[_Run]) -> Iterator[tuple[Ids, Bytes]]:
+        return starmap(self._in_order, spill.merge(runs, self._most_rows))
 
     def sorted(self) -> Iterator[tuple[Ids, Bytes]]:
-        """Ascending chunks of all that was added. Of equal ids, the last added wins."""
+        """Ascending chunks of all that was added."""
+        if not self._runs:
+            yield self._take_buffer()
+            return
+        self._spill_run()
+        del self._ids, self._values
         spill, runs = self._spill, self._runs
         fan_in = min(max(2, self._most_rows // _FEWEST_ROWS_PER_READ), _MOST_RUNS_MERGED)
         while len(runs) > fan_in:
-            merged, longer = _Spill(self._folder / f"spill-{len(runs)}", spill.width), []
+            merged, longer = _Spill(Path(f"{self._prefix}-{len(runs)}"), spill.width), []
             for first in range(0, len(runs), fan_in):
                 start = merged.size
-                for chunk in spill.merge(runs[first : first + fan_in], self._most_rows):
+                for chunk in self._merge(spill, runs[first : first + fan_in]):
                     merged.append(*chunk)
                 longer.append(_Run(start, merged.size))
             spill.remove()
             spill, runs = merged, longer
-        if runs:
-            yield from spill.merge(runs, self._most_rows)
+        yield from self._merge(spill, runs)
+        spill.remove()

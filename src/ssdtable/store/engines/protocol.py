@@ -22,8 +22,8 @@ class File(NamedTuple):
 
 
 class SstWriter(Protocol):
-    def add(self, keys: Bytes, values: Bytes) -> None:
-        """Appends entries. Keys must ascend."""
+    def add(self, keys: Bytes, values: Bytes, lengths: Lengths | None = None) -> None:
+        """Appends entries, each cut to its length if there are `lengths`. Keys must ascend."""
 
     def finish(self) -> None:
         """Completes and syncs the file, which must have an entry."""

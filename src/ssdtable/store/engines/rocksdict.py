@@ -173,9 +173,12 @@ class _SstWriter:
         with _errors():
             self._writer.open(str(path))
 
-    def add(self, keys: Bytes, values: Bytes) -> None:
+    def add(self, keys: Bytes, values: Bytes, lengths: Lengths | None = None) -> None:
+        whole = _split(values)
+        if lengths is not None:
+            whole = [value[:n] for value, n in zip(whole, lengths.tolist(), strict=True)]
         with _errors():
-            for key, value in zip(_split(keys), _split(values), strict=True):
+            for key, value in zip(_split(keys), whole, strict=True):
                 self._writer[key] = value
 
     def finish(self) -> None:

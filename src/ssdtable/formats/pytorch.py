@@ -1,0 +1,67 @@
+"""What `torch.save` writes. torch finds the tensors, weights only, and reads none of their data.
+
+`mmap=True` would not do: its private, writable mapping is refused for a file larger than memory.
+"""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+from ssdtable.formats.matrix import Matrix, named_dtype
+from ssdtable.formats.source import Choices, Source, bad, choose_tensor
+
+_AGAIN = "load it with torch, and save its tensors again"
+
+
+def _tensors(saved: object, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(saved, Tensor):
+        yield name or "tensor", saved
+    elif isinstance(saved, Mapping | list | tuple):
+        for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            yield from _tensors(value, f"{name}.{key}" if name else str(key))
+
+
+def _check_archive(path: Path) -> int:
+    """Returns the size of its largest member."""
+    with path.open("rb") as file:
+        if file.read(1) == pickle.PROTO:
+            raise bad(path, f"it is a plain pickle, or from torch before 1.6; {_AGAIN}")
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if "/data/" in member.filename and member.compress_type != zipfile.ZIP_STORED:
+                raise bad(path, f"it was compressed after it was saved; {_AGAIN}")
+            if member.filename.endswith("/byteorder") and archive.read(member) != b"little":
+                raise bad(path, f"it was saved on a big-endian machine; {_AGAIN}")
+        return max(member.file_size for member in archive.infolist())
+
+
+def open_torch(path: Path, choices: Choices) -> Source:
+    largest = _check_archive(path)
+    try:
+        with path.open("rb") as file, FakeTensorMode(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tensors = dict(_tensors(torch.load(file, "meta", weights_only=True), ""))
+    except pickle.UnpicklingError as error:
+        culprit = "".join(f" ({name})" for name in re.findall(r"GLOBAL (\S+)", str(error))[:1])
+        problem = f"it pickles more than tensors{culprit}, and a pickle can run any code"
+        raise bad(path, f"{problem}; save a state_dict() alone") from None
+    name = choose_tensor(path, {key: t.shape for key, t in tensors.items()}, choices.tensor)
+    tensor = tensors[name]
+    storage = tensor.untyped_storage() if tensor.layout is torch.strided else None
+    start = getattr(storage, "_checkpoint_offset", None)
+    if start is None:
+        raise bad(path, f'tensor "{name}" is sparse, quantised or without data')
+    dtype = named_dtype(path, str(tensor.dtype).removeprefix("torch."))
+    down, across = (stride * dtype.itemsize for stride in tensor.stride())
+    offset = start + int(tensor.storage_offset()) * dtype.itemsize
+    matrix = Matrix(path, offset, tuple(tensor.shape), dtype, (down, across))
+    if matrix.end(len(tensor)) - start > largest:
+        raise bad(path, f'tensor "{name}" claims a shape of {matrix.shape}, and has less data')
+    return matrix.source(f'tensor "{name}"')

@@ -1,0 +1,63 @@
+"""The formats by name and by extension. A format's module is imported when it is first used."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from ssdtable.formats.source import Choices, Contents, Source
+
+_TENSORS = ("tensor",)
+_COLUMNS = ("id_column", "vector_column", "string_ids")
+
+
+class Format(NamedTuple):
+    module: str
+    opener: str
+    extensions: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()  # those of `Choices` that mean something for it
+    writes: str | None = None  # "all" rows or the "stored" ones, with the module's `write`
+    gzips: bool = False
+
+    def open(self, path: Path, choices: Choices) -> Source:
+        source: Source = self._function(self.opener)(path, choices)  # type: ignore[assignment]
+        return source
+
+    def write(self, file: IO[bytes], contents: Contents) -> None:
+        self._function("write")(file, contents)
+
+    def _function(self, name: str) -> Callable[..., object]:
+        return getattr(import_module(f"{__package__}.{self.module}"), name)  # type: ignore[no-any-return]
+
+
+FORMATS = {
+    "npy": Format("npy", "open_npy", (".npy",), writes="all"),
+    "npz": Format("npy", "open_npz", (".npz",), _TENSORS),
+    "safetensors": Format(
+        "safetensors",
+        "open_safetensors",
+        (".safetensors", ".safetensors.index.json"),
+        _TENSORS,
+        "all",
+    ),
+    "torch": Format("pytorch", "open_torch", (".pt", ".pth", ".ckpt"), _TENSORS),
+    "parquet": Format("arrow", "open_parquet", (".parquet", ".pq"), _COLUMNS, "stored"),
+    "arrow": Format("arrow", "open_arrow", (".arrow", ".arrows", ".feather", ".ipc"), _COLUMNS),
+    "text": Format("word2vec", "open_text", (".txt", ".vec"), ("string_ids",), "stored", True),
+    "word2vec": Format("word2vec", "open_word2vec", (), ("string_ids",), "stored", True),
+    "glove": Format("word2vec", "open_glove", (), ("string_ids",), gzips=True),
+    "word2vec-binary": Format("word2vec", "open_binary", (".bin",), ("string_ids",), gzips=True),
+    "csv": Format("delimited", "open_delimited", (".csv", ".tsv"), _COLUMNS, gzips=True),
+    "fvecs": Format("vecs", "open_fvecs", (".fvecs",)),
+    "bvecs": Format("vecs", "open_bvecs", (".bvecs",)),
+    "fbin": Format("vecs", "open_fbin", (".fbin",)),
+}
+FORMATS |= {
+    alias: FORMATS[name]._replace(extensions=())
+    for alias, name in (("pt", "torch"), ("fasttext", "word2vec"), ("tsv", "csv"))
+}
+
+
+def by_extension(path: Path) -> str | None:
+    name = path.name.lower().removesuffix(".gz")
+    return next((key for key, each in FORMATS.items() if name.endswith(each.extensions)), None)

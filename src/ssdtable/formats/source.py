@@ -1,0 +1,135 @@
+"""What every format's reader gives, and its writer takes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ssdtable.errors import BadFileError, Error
+from ssdtable.store.arrays import Floats, Ids
+from ssdtable.store.bulk.load import PIECE_BYTES
+from ssdtable.store.files import storage_errors
+from ssdtable.store.table import MAX_DIM, Table
+
+MAX_ROWS = 2**40
+NO_COLUMN = "none"
+
+_LONGEST_MESSAGE = 600
+_MOST_LISTED = 12
+
+Labels = Ids | list[bytes]  # ids, or tokens
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user says to read."""
+
+    tensor: str | None = None
+    id_column: str | None = None
+    vector_column: str | None = None
+    string_ids: bool = False
+
+
+class Chunk(NamedTuple):
+    labels: Labels | None
+    rows: NDArray[Any]  # `[n, dim]` numbers; the reader does not use them again
+    lines: Sequence[int] | Ids | None = None  # of a text file, for each row
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, whose header has been checked. It is open only while it is being read."""
+
+    path: Path
+    rows: int  # an estimate, unless there is `read`
+    dim: int
+    chunks: Callable[[], Iterator[Chunk]]
+    labels: str | None = None  # "ids" or "tokens"
+    dtype: str = "float32"  # for a new table
+    note: str = ""  # what was taken from it, if there was a choice
+    read: Callable[[int, int], NDArray[Any]] | None = None  # from a row to before another
+
+    def __post_init__(self) -> None:
+        check_shape(self.path, self.rows, self.dim)
+
+
+class Contents(NamedTuple):
+    """A table on its way to a file."""
+
+    table: Table
+    chunks: Callable[[], Iterator[tuple[Ids, Floats]]]
+    tokens: Callable[[Ids], list[bytes]] | None  # a row without a token gives its id's digits
+
+
+def bad(path: Path, problem: str, place: str = "") -> BadFileError:
+    """One line, whatever the file holds."""
+    text = f"{path}, {place}: {problem}" if place else f"{path}: {problem}"
+    shown = text[: len(str(path)) + _LONGEST_MESSAGE]
+    return BadFileError("".join(c if c.isprintable() else repr(c)[1:-1] for c in shown))
+
+
+@contextmanager
+def reading(path: Path, place: Callable[[], str] = str) -> Iterator[None]:
+    """Libraries raise all manner of things for a damaged file."""
+    with storage_errors():
+        try:
+            yield
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.filename:
+                raise
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            problem = f"it is cut off, damaged or of another format ({cause})"
+            raise bad(path, problem, place()) from None
+
+
+def check_shape(path: Path, rows: int, dim: int) -> None:
+    if not 1 <= dim <= MAX_DIM:
+        raise bad(path, f"its rows have {dim} values; the limits are 1 and {MAX_DIM}")
+    if not 0 <= rows <= MAX_ROWS:
+        raise bad(path, f"it claims {rows} rows; the limit is {MAX_ROWS}")
+
+
+def rows_per_chunk(dim: int) -> int:
+    return max(1, PIECE_BYTES // (4 * dim + 8))
+
+
+def listing(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return (", ".join(names[:_MOST_LISTED]) or "none") + (f" and {more} more" if more > 0 else "")
+
+
+def choose_tensor(path: Path, shapes: Mapping[str, Sequence[int]], wanted: str | None) -> str:
+    """The one asked for, or else the only matrix."""
+    matrices = [name for name, shape in shapes.items() if len(shape) == 2]
+    if wanted in matrices or (wanted is None and len(matrices) == 1):
+        return wanted or matrices[0]
+    if wanted and wanted in shapes:
+        raise bad(path, f'tensor "{wanted}" has shape {tuple(shapes[wanted])}; it must be 2-D')
+    largest = sorted(matrices or shapes, key=lambda name: -max(shapes[name], default=0))
+    found = listing([f"{name} {tuple(shapes[name])}" for name in largest])
+    if not matrices:
+        raise bad(path, f"it has no 2-D tensor; its tensors are {found}")
+    problem = "it has several 2-D tensors" if wanted is None else f'it has no tensor "{wanted}"'
+    raise bad(path, f"{problem}; choose with --tensor from {found}")
+
+
+def find_column(path: Path, names: Sequence[str], wanted: str) -> int:
+    """By name, or else by number from 0."""
+    if wanted in names:
+        return names.index(wanted)
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return int(wanted)
+    raise bad(path, f'it has no column "{wanted}"; its columns are {listing(names)}')
+
+
+def id_column(path: Path, names: Sequence[str], wanted: str | None) -> int | None:
+    """The one asked for, or else the one named id, in any case."""
+    if wanted is None:
+        folded = names if "id" in names else [name.lower() for name in names]
+        return folded.index("id") if "id" in folded else None
+    return None if wanted == NO_COLUMN and wanted not in names else find_column(path, names, wanted)

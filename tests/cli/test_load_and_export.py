@@ -1,0 +1,56 @@
+import json
+import re
+import shutil
+
+import numpy as np
+
+from tests.support.files import ROWS, word2vec
+from tests.support.processes import run_python
+from tests.support.stores import same_bits
+
+
+def test_load_get_and_export(cli, path, tmp_path):
+    (file := tmp_path / "a.vec").write_bytes(b"3 2\nking 0.5 1\n2 -3 1e-7\nnew york 0 4\n")
+    last = cli("load", path, file, "--table", "t").splitlines()[-1]
+    assert re.fullmatch(r"Loaded 3 rows \(24 B\) in [\d.]+ s, .*/s\.", last)
+    get = "get", path, "--table", "t"
+    assert cli(*get, "new york", 2, 0) == "new york 0 4\n2 -3 1e-07\nking 0.5 1\n"
+    assert json.loads(cli(*get, 2, "--ids", "--json")) == [
+        {"id": 2, "token": "new york", "row": [0, 4]}
+    ]
+    assert "no token 'queen'" in cli(*get, "queen", status=1)
+    assert "out of range" in cli(*get, -1, status=1)
+
+    cli("snapshot", path, "create", "first")
+    np.save(other := tmp_path / "b.npy", ROWS[:3, :2])
+    assert "--overwrite" in cli("load", path, other, "--table", "t", status=1)
+    cli("load", path, other, "--table", "t", "--overwrite")
+    assert "has no tokens" in cli(*get, "king", status=1)
+    cli("export", path, out := tmp_path / "out", "--table", "t", "--format", "npy")
+    assert same_bits(np.load(out), ROWS[:3, :2])
+    cli("export", path, out, "--table", "t", "--format", "word2vec", "--snapshot", "first")
+    assert out.read_bytes() == file.read_bytes().replace(b"e-7", b"e-07")
+
+
+def test_a_failed_load_leaves_no_new_store(cli, path, tmp_path):
+    (file := tmp_path / "a\nb.vec").write_bytes(word2vec()[:-40])
+    assert "line 31" in cli("load", path, file, "--table", "t", status=1)
+    assert not path.exists()
+
+
+def test_free_disk_is_checked_first(cli, path, tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", ROWS)
+    (tmp_path / "a.vec").write_bytes(word2vec())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**6, 0, 500))
+    for name in ("a.npy", "a.vec"):
+        assert "has 500 B free" in cli("load", path, tmp_path / name, "--table", "t", status=1)
+
+
+def test_loading_does_not_import_torch(path, tmp_path):
+    np.save(tmp_path / "a.npy", ROWS)
+    code = """
+        import sys
+        from ssdtable.cli import main
+        print([main(["load", *sys.argv[1:], "--table", "t"]), int("torch" in sys.modules)])
+    """
+    assert run_python(code, path, tmp_path / "a.npy") == [0, 0]
