@@ -112,14 +112,14 @@ class Dlrm(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         pairs = torch.triu_indices(FEATURES + 1, FEATURES + 1, 1)
-        self.pairs = pairs[0] * (FEATURES + 1) + pairs[1]
+        self.register_buffer("pairs", pairs[0] * (FEATURES + 1) + pairs[1])
         self.bottom = nn.Sequential(nn.Linear(INTEGERS, 64), nn.ReLU(), nn.Linear(64, DIM))
         self.top = nn.Sequential(
             nn.Linear(DIM + len(self.pairs), 256), nn.ReLU(), nn.Linear(256, 1)
         )
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        bottom = self.bottom(dense)
+        bottom = self.bottom(dense.to(pooled.device, non_blocking=True))
         vectors = torch.cat([bottom, pooled], 1).view(len(dense), -1, DIM)
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([bottom, products], 1)).squeeze(1)
@@ -128,14 +128,14 @@ class Dlrm(nn.Module):
 @torch.no_grad()
 def auc(model: Dlrm, embeddings: ssdtable.EmbeddingTables, log: Log, samples: range) -> float:
     loader = embeddings.lookahead(batches(log, samples, embeddings.tables), lambda b: b[2:])
-    scores = torch.cat([model(b.dense, embeddings(b.indices, b.offsets)) for b in loader]).numpy()
+    scores = torch.cat([model(b.dense, embeddings(*b[2:])) for b in loader]).cpu().numpy()
     clicked = log.labels[samples.start : samples.stop] == 1
     others = np.sort(scores[~clicked])
     beaten = others.searchsorted(scores[clicked]) + others.searchsorted(scores[clicked], "right")
     return float(beaten.mean() / 2 / len(others)) if clicked.any() and len(others) else np.nan
 
 
-def train(log: Log, path: Path, small_rows: int) -> None:
+def train(log: Log, path: Path, small_rows: int, device: str) -> None:
     tables = [
         ssdtable.Table(f"C{f + 1}", 2**32 if f in LARGE else small_rows, DIM)
         for f in range(FEATURES)
@@ -149,18 +149,19 @@ def train(log: Log, path: Path, small_rows: int) -> None:
             store.bulk_init(table.name)
 
     torch.manual_seed(0)
-    model = Dlrm()
+    model = Dlrm().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     split = len(log.labels) * 9 // 10
     training, testing = range(split), range(split, len(log.labels))
     with ssdtable.EmbeddingTables(
-        tables, path=path, cache=CACHE, optimizer=RowwiseAdagrad(lr=0.01), fused=True
+        tables, path=path, cache=CACHE, device=device, optimizer=RowwiseAdagrad(lr=0.01), fused=True
     ) as embeddings:
         loader = embeddings.lookahead(batches(log, training, tables), lambda b: b[2:])
         start = time.perf_counter()
         for batch in track(loader, "Training", total=len(training[::BATCH_SIZE])):
             logits = model(batch.dense, embeddings(batch.indices, batch.offsets))
-            nn.functional.binary_cross_entropy_with_logits(logits, batch.labels).backward()
+            labels = batch.labels.to(device, non_blocking=True)
+            nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
             optimizer.step()
             optimizer.zero_grad()
         seconds, stats = time.perf_counter() - start, embeddings.stats()
@@ -174,7 +175,9 @@ def train(log: Log, path: Path, small_rows: int) -> None:
     )
     print(f"Peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MiB")
 
-    with ssdtable.EmbeddingTables(tables, path=path, cache=CACHE, optimizer=None) as reopened:
+    with ssdtable.EmbeddingTables(
+        tables, path=path, cache=CACHE, device=device, optimizer=None
+    ) as reopened:
         again = auc(model, reopened, log, testing)
     if not np.array_equal(again, trained, equal_nan=True):
         sys.exit(f"The reopened store gives AUC {again}, not {trained}")
@@ -187,6 +190,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=300_000, help="how many to use, at most")
     parser.add_argument("--small-rows", type=int, default=100_000, help="rows of a small table")
     parser.add_argument("--folder", default=".", help="where to put the temporary store: an SSD")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
     arguments = parser.parse_args()
     if arguments.samples < 20:
         parser.error("--samples must be at least 20")
@@ -200,7 +204,7 @@ def main() -> None:
             log = read_log(file, arguments.samples)
         except (OSError, ValueError, EOFError, zlib.error) as error:
             sys.exit(f"Cannot read {file}: {error}")
-        train(log, Path(folder, "store"), arguments.small_rows)
+        train(log, Path(folder, "store"), arguments.small_rows, arguments.device)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING
 from ssdtable.errors import Error
 
 if TYPE_CHECKING:
-    from ssdtable import optim
-    from ssdtable.nn import Embedding, EmbeddingBag, EmbeddingTables, Stats, dense_parameters
+    from ssdtable import formats, optim
+    from ssdtable.nn import (
+        Embedding,
+        EmbeddingBag,
+        EmbeddingTables,
+        Stats,
+        dense_parameters,
+        offload,
+        store_of,
+    )
     from ssdtable.store import Constant, Normal, Shard, Store, Table, Uniform
 
 __all__ = [
@@ -23,7 +31,10 @@ __all__ = [
     "Table",
     "Uniform",
     "dense_parameters",
+    "formats",
+    "offload",
     "optim",
+    "store_of",
 ]
 
 _STORAGE = {"Constant", "Normal", "Shard", "Store", "Table", "Uniform"}
@@ -33,8 +44,8 @@ _STORAGE = {"Constant", "Normal", "Shard", "Store", "Table", "Uniform"}
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return import_module("importlib.metadata").version("ssdtable")
-    if name == "optim":
-        return import_module("ssdtable.optim")
+    if name in ("formats", "optim"):
+        return import_module(f"ssdtable.{name}")
     if name in __all__:
         return getattr(import_module("ssdtable.store" if name in _STORAGE else "ssdtable.nn"), name)
     raise AttributeError(f"module 'ssdtable' has no attribute {name!r}")

@@ -13,6 +13,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
+    for package in ("lightning", "fbgemm_gpu", "torchrec"):
+        if re.search(rf"^(import|from) \S*{package.split('_')[0]}", page.read_text(), re.M):
+            pytest.importorskip(package)
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
 

@@ -34,6 +34,17 @@ def test_real_ratings_train_through_a_cache_of_a_tenth_of_the_rows(real_data):
     assert re.search(r"native engine, (avx512|avx2|baseline) kernels", out)
 
 
+def test_the_ngram_table_remembers_what_the_dense_part_cannot(tmp_path):
+    # Which letter follows "--" depends on the byte before it, which only the table sees.
+    words = np.random.default_rng(0).choice([f"{c}--{c.upper()}" for c in "abcdefgh"], 8000)
+    (file := tmp_path / "a.txt").write_text("".join(words))
+    out = run(
+        [sys.executable, ROOT / "examples/train_ngrams.py", file, "--folder", tmp_path]
+    ).stdout
+    assert "256 GB" in out
+    assert 0.7 < numbers(r"([\d.]+) bits a byte", out)[0] < 1  # 0.75 at best, and 1.5 without
+
+
 def test_a_click_log_as_it_is_saved(tmp_path):
     read_log = runpy.run_path(DLRM)["read_log"]
     line = "\t".join(["1", "", "-2", *["7"] * 11, "FFFFFFFF", *["0a"] * 24, ""])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import ssdtable
 from ssdtable import Table
@@ -90,6 +91,42 @@ def freezing_for_a_while(model, optimizer):
             yield loss(model, 0).item()
 
 
+def autocast_and_evaluation(model, optimizer):
+    for step in range(3):
+        with torch.autocast("cpu"):
+            total = loss(model.train(), step)
+            yield total.dtype == torch.bfloat16, loss(model.eval(), 0).item()
+        total.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def activation_checkpointing(model, optimizer):
+    for reentrant in (False, True):
+        scale = torch.ones((), requires_grad=True)
+        twice = lambda scale: loss(model, 0) * scale + loss(model, 1)  # noqa: E731
+        checkpoint(twice, scale, use_reentrant=reentrant).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield scale.grad
+
+
+def compiling(model, optimizer):
+    compiled = torch.compile(model, backend="aot_eager")
+
+    @torch.compile(backend="eager")
+    def whole_step():
+        loss(model, 3).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for step in range(3):
+        (total := loss(compiled, step)).backward()
+        whole_step()
+        yield total.item()
+    torch.compiler.reset()
+
+
 @pytest.mark.parametrize(
     "loop",
     [
@@ -99,6 +136,9 @@ def freezing_for_a_while(model, optimizer):
         scheduling_across_a_reload,
         a_table_used_twice_and_a_retained_graph,
         freezing_for_a_while,
+        autocast_and_evaluation,
+        activation_checkpointing,
+        compiling,
     ],
 )
 def test_the_loop_matches_torch(loop):

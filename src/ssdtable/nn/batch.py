@@ -25,6 +25,11 @@ class Batch(NamedTuple):
         return cls(ids.view(-1), torch.zeros(1, dtype=torch.int64, device="cpu"), False)
 
 
+def is_jagged(value: object) -> bool:
+    """Whether it is a nested tensor with a run of `values()` for each of its `offsets()`."""
+    return isinstance(value, Tensor) and value.layout is torch.jagged and value.is_contiguous()
+
+
 def _tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         array = as_array(name, value)
@@ -33,7 +38,9 @@ def _tensor(name: str, value: Any) -> Tensor:
         native = array.dtype.newbyteorder("=") if array.size else np.int64
         return torch.from_numpy(array.astype(native))
     if value.layout is not torch.strided or value.is_nested or value.is_meta:
-        raise InvalidTypeError(f"{name} must be an ordinary tensor: not sparse, nested or meta")
+        raise InvalidTypeError(
+            f"{name} must be an ordinary tensor: not sparse, meta, or nested unless jagged"
+        )
     return value
 
 

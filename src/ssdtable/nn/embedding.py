@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ssdtable.cache.devices import Device
-from ssdtable.nn.batch import Batch, integers
+from ssdtable.nn.batch import Batch, integers, is_jagged
+from ssdtable.nn.eager import eager
 from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
 
 if TYPE_CHECKING:
@@ -65,18 +66,18 @@ class Embedding(SingleTable):
             freeze, device, dtype, **options,
         )  # fmt: skip
 
+    @eager
     def forward(self, input: Tensor) -> Tensor:
         """`[*input.shape, dim]`."""
+        if is_jagged(input):
+            rows = self.forward(input.values())
+            return torch.nested.nested_tensor_from_jagged(rows, input.offsets())  # type: ignore[attr-defined]
         ids = integers("input", input)
-        if self.padding_idx is None:
-            rows = self._look_up(Batch.of_one_bag(ids))
-            return rows.view(*ids.shape, self.embedding_dim)
-        # The padding row is read outside the graph, so that no step or decay touches it.
-        flat = ids.view(-1)
-        kept = (flat != self.padding_idx).nonzero().view(-1)
-        rows = self._look_up(Batch.of_one_bag(flat[kept]))
-        if len(kept) < len(flat):
-            with torch.no_grad():
-                padding = self._look_up(Batch.of_one_bag(flat.new_tensor(self.padding_idx)))
-            rows = padding.expand(len(flat), -1).index_copy(0, self._bring(kept), rows)
-        return rows.view(*ids.shape, self.embedding_dim)
+        self._limit_norms(ids)
+        if self._needs_torch():
+            places, weight, options = self._as_dense(ids)
+            return self._cast(torch.nn.functional.embedding(places, weight, **options))
+        return self._cast(self._rows(ids.view(-1)).view(*ids.shape, self.embedding_dim))
+
+    def _one_row_each(self, ids: Tensor) -> Batch:
+        return Batch.of_one_bag(ids)

@@ -11,7 +11,8 @@ from ssdtable import _core
 from ssdtable._arguments import one_of
 from ssdtable.cache.devices import Device
 from ssdtable.errors import InvalidValueError, UnsupportedError
-from ssdtable.nn.batch import Batch, integers, vector, weights_for
+from ssdtable.nn.batch import Batch, integers, is_jagged, vector, weights_for
+from ssdtable.nn.eager import eager
 from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class EmbeddingBag(SingleTable):
-    """Sums or averages bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`, and the
+    """Pools bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`, and the
     keywords of `SingleTable` and `TableModule`. `dtype` is the stored one; `sparse` has no effect.
     """
 
@@ -39,9 +40,9 @@ class EmbeddingBag(SingleTable):
         dtype: torch.dtype | str | None = None,
         **options: Unpack[TableOptions],
     ) -> None:
-        if mode == "max":
-            raise UnsupportedError('mode="max" is not supported; use "sum" or "mean"')
-        self.mode = one_of("mode", mode, ("sum", "mean"))
+        self.mode = one_of("mode", mode, ("sum", "mean", "max"))
+        if mode == "max" and scale_grad_by_freq:
+            raise InvalidValueError('scale_grad_by_freq needs mode="sum" or "mean", as in torch')
         self.include_last_offset = bool(include_last_offset)
         given = TorchArguments(
             num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq,
@@ -74,16 +75,22 @@ class EmbeddingBag(SingleTable):
             include_last_offset, padding_idx, device, dtype, **options,
         )  # fmt: skip
 
+    @eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """`[bags, dim]`, from `[N]` ids with `offsets`, or from `[bags, length]` ids without."""
         if per_sample_weights is not None and self.mode != "sum":
             raise UnsupportedError(f'per_sample_weights needs mode="sum", not {self.mode!r}')
+        closed = self.include_last_offset
+        if is_jagged(input):
+            input, offsets, closed = input.values(), input.offsets(), True  # type: ignore[attr-defined]
+            if per_sample_weights is not None and is_jagged(per_sample_weights):
+                per_sample_weights = per_sample_weights.values()
         ids = integers("input", input)
         weights = weights_for(ids, per_sample_weights)
         if ids.dim() == 1 and offsets is not None:
-            batch = Batch(ids, vector("offsets", offsets), self.include_last_offset, weights)
+            batch = Batch(ids, vector("offsets", offsets), closed, weights)
         elif ids.dim() == 2 and offsets is None:
             starts = torch.arange(len(ids), device=ids.device) * ids.shape[1]
             batch = Batch(ids.view(-1), starts, False, weights)
@@ -92,15 +99,37 @@ class EmbeddingBag(SingleTable):
                 f"input has shape {tuple(ids.shape)}, {'without' if offsets is None else 'with'} "
                 "offsets; give 1-D input with offsets, or 2-D input without"
             )
-        return self._look_up(
-            batch if self.padding_idx is None else self._without(self.padding_idx, batch)
+        through_torch = self.mode == "max" or self._needs_torch()
+        if through_torch or self.max_norm is not None or self.padding_idx is not None:
+            _core.check_offsets(batch.offsets.numpy(), len(batch.ids), batch.closed)
+            self._limit_norms(batch.ids)
+            if through_torch:
+                return self._cast(self._pool_in_torch(batch))
+            if self.padding_idx is not None:
+                batch = self._without(self.padding_idx, batch)
+        return self._cast(self._look_up(batch))
+
+    def _one_row_each(self, ids: Tensor) -> Batch:
+        return Batch(ids, torch.arange(len(ids), device=ids.device), False)
+
+    def _pool_in_torch(self, batch: Batch) -> Tensor:
+        if len(batch.ids) == 0:  # torch cannot take a weight with no rows
+            return self._look_up(batch)
+        places, weight, options = self._as_dense(batch.ids)
+        starts = batch.offsets[:-1] if batch.closed else batch.offsets
+        return torch.nn.functional.embedding_bag(
+            places,
+            weight,
+            self._bring(starts),
+            mode=self.mode,
+            per_sample_weights=None if batch.weights is None else self._bring(batch.weights),
+            **options,
         )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _without(self, padding_id: int, batch: Batch) -> Batch:
-        _core.check_offsets(batch.offsets.numpy(), len(batch.ids), batch.closed)
         kept, weights = batch.ids != padding_id, batch.weights
         kept_before = torch.nn.functional.pad(kept.cumsum(0), (1, 0))
         if weights is not None:

@@ -11,6 +11,7 @@ from ssdtable._arguments import integer, one_of
 from ssdtable.cache.devices import Device
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.nn.batch import Batch, vector, weights_for
+from ssdtable.nn.eager import eager
 from ssdtable.nn.features import Features
 from ssdtable.nn.module import TableModule
 from ssdtable.nn.options import Options
@@ -55,6 +56,7 @@ class EmbeddingTables(TableModule):
         stored = self.store.tables
         return [stored[table.name] for table in self._groups.features.tables]
 
+    @eager
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -68,7 +70,7 @@ class EmbeddingTables(TableModule):
         Returns:
             `[B, sum of the features' dims]`, or `[N, dim]` if unpooled.
         """
-        return self._look_up(_batch(indices, offsets, per_sample_weights))
+        return self._cast(self._look_up(_batch(indices, offsets, per_sample_weights)))
 
     def _upcoming(
         self, indices: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any

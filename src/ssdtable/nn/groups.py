@@ -14,6 +14,7 @@ from ssdtable.cache.devices import CPU
 from ssdtable.cache.row_cache import Room, RowCache
 from ssdtable.errors import StateError
 from ssdtable.nn.batch import Batch
+from ssdtable.nn.eager import eager
 from ssdtable.nn.features import Features, state_fields
 from ssdtable.nn.placement import Placement
 from ssdtable.optim.base import Optimizer
@@ -141,6 +142,7 @@ class Groups:
                 self.place.kernels.pool(arena, lookup, weights, out)
         return out
 
+    @eager
     def weight_gradients(self, plan: Plan, gradient: Tensor) -> Tensor:
         with self.database.lock, self.place.allocating():
             self.check()

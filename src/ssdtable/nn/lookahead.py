@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from ssdtable._core import Lookup
 from ssdtable.errors import IdOutOfRangeError, InvalidTypeError, InvalidValueError, SsdtableWarning
 from ssdtable.nn.batch import Batch
+from ssdtable.nn.eager import eager
 from ssdtable.nn.groups import Groups
 
 _T = TypeVar("_T")
@@ -65,6 +66,7 @@ class Lookahead(Generic[_T]):
         finally:
             self._groups.withdraw_announcements()
 
+    @eager
     def _announce(self, batch: _T) -> Sequence[Lookup] | None:
         """A bad batch fails in its own forward pass, as it would without lookahead."""
         try:
@@ -73,9 +75,10 @@ class Lookahead(Generic[_T]):
             if not self._has_warned:
                 self._has_warned = True
                 message = f"lookahead could not prefetch a batch, so check its ids=: {error}"
-                warnings.warn(message, SsdtableWarning, stacklevel=3)
+                warnings.warn(message, SsdtableWarning, stacklevel=1)
             return None
 
+    @eager
     def _next(self, waiting: deque[_Waiting[_T]]) -> _T:
         for near in islice(waiting, 1 + PREFETCH_DEPTH):
             if near.unread:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ssdtable import _core, kernels
 from ssdtable._arguments import integer
 from ssdtable.cache.devices import Device, checked_device
 from ssdtable.errors import InvalidTypeError, UnsupportedError
 from ssdtable.nn import options as keywords
-from ssdtable.nn import state, stats
+from ssdtable.nn import replicas, state, stats
 from ssdtable.nn.autograd import look_up
 from ssdtable.nn.batch import Batch
+from ssdtable.nn.eager import eager
 from ssdtable.nn.features import Features
 from ssdtable.nn.groups import Groups
 from ssdtable.nn.lookahead import Lookahead
@@ -31,7 +34,7 @@ _T = TypeVar("_T")
 
 
 class TableModule(torch.nn.Module):
-    """What `EmbeddingTables`, `EmbeddingBag` and `Embedding` share. Output is always float32.
+    """What `EmbeddingTables`, `EmbeddingBag` and `Embedding` share.
 
     Keyword arguments:
         optimizer: Required: one from `ssdtable.optim`, or None to freeze the tables.
@@ -45,6 +48,8 @@ class TableModule(torch.nn.Module):
             clip by norm or unscale.
         reset_state: Discards the tables' optimizer state, as a change of optimizer requires.
         kernels: "cuda", "avx512", "avx2", "baseline" or "reference"; by default the fastest.
+        output_dtype: What `forward` casts its float32 result to. If given, it follows `.half()`.
+        distributed: "local" lets each rank of a distributed job train a table of its own.
         read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
     """
 
@@ -54,6 +59,8 @@ class TableModule(torch.nn.Module):
         device = checked_device(device)
         self.optimizer = optimizer = options["optimizer"]
         self.fused = bool(options.get("fused"))
+        self.output_dtype = options.get("output_dtype")
+        self._local = options.get("distributed") == "local"
         self._kernels = options.get("kernels")
         backend = kernels.checked_name(self._kernels, device)
         budgets = keywords.budgets(options, features, device)
@@ -104,6 +111,7 @@ class TableModule(torch.nn.Module):
         with self._groups.database.lock, self._groups.place.allocating():
             return self._groups.place.bring(tensor)
 
+    @eager
     def _read(self, table: str, ids: Any) -> Tensor:
         self._groups.check()
         return torch.from_numpy(self.store.read(table, ids)).to(self.device)
@@ -112,14 +120,34 @@ class TableModule(torch.nn.Module):
         """Writes the rows that the module needs in its tables before it starts."""
 
     def _look_up(self, batch: Batch) -> Tensor:
+        if replicas.in_a_group() and self._trains() and not self._local:
+            replicas.check_not_replicated()
         if batch.weights is not None:
             batch = batch._replace(weights=self._bring(batch.weights))
         return look_up(self._groups, self._trainer, batch)
+
+    def _trains(self) -> bool:
+        return torch.is_grad_enabled() and any(each.requires_grad for each in self._anchors())
+
+    def _anchors(self) -> list[Parameter]:
+        return [anchor for anchor in self._parameters.values() if anchor is not None]
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        # DistributedDataParallel finds what to average by asking each module alone, and has no
+        # other way for a submodule to keep a parameter out.
+        if recurse or not replicas.in_a_group():
+            yield from super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def _cast(self, out: Tensor) -> Tensor:
+        return out if self.output_dtype is None else out.to(self.output_dtype)
 
     def _upcoming(self, *inputs: Any, **named: Any) -> Batch:
         """The batch that names the rows of these arguments of `forward`."""
         raise NotImplementedError
 
+    @eager
     def prefetch(self, *inputs: Any, **named: Any) -> None:
         """Starts reading a later batch's rows, and returns without waiting for them.
 
@@ -215,25 +243,43 @@ class TableModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Rows keep their stored dtype, and anchors stay float32, under `.half()` and its like.
-        device = checked_device(fn(torch.empty(0, dtype=torch.float32, device=self.device)).device)
+        probe = fn(torch.empty(0, dtype=self.output_dtype or torch.float32, device=self.device))
+        device, self.output_dtype = checked_device(probe.device), self.output_dtype and probe.dtype
         if device == self.device:
             return self
         groups = self._groups
-        name = self._kernels if self._kernels in kernels.available(device) else None
         with groups.database.lock:
             groups.check()
-            backend = kernels.checked_name(name, device)
-            groups.move(Placement(groups.database, device, backend, groups.budgets.cache_bytes))
+            groups.move(self._placement(device, groups.budgets.cache_bytes))
             super()._apply(lambda anchor: anchor.to(device))  # type: ignore[no-untyped-call]
             if self._trainer:
-                self._trainer.move(list(self.parameters(recurse=False)))
+                self._trainer.move(self._anchors())
         return self
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise UnsupportedError(
-            f"{type(self).__name__} cannot be copied or pickled, because its rows are in a store; "
-            "save its state_dict() instead"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """A read-only module's copy opens the store again, with an empty cache."""
+        if not self.store.read_only:
+            raise UnsupportedError(
+                f"a writable {type(self).__name__} cannot be copied or pickled, because its rows "
+                "are in a store; save its state_dict(), or open it with read_only=True"
+            )
+        groups = self._groups
+        groups.check()
+        return {**super().__getstate__(), "_groups": (groups.features, groups.budgets, self.device)}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        features, budgets, device = state["_groups"]
+        if self.store._database.in_use(features.tables[0].name):  # after a shallow copy
+            self.store, self._owns_store = copy(self.store), True
+        with (database := self.store._database).using():
+            place = self._placement(checked_device(device), budgets.cache_bytes)
+            self._groups = Groups(database, features, budgets, None, place)
+
+    def _placement(self, device: torch.device, cache_bytes: int) -> Placement:
+        name = self._kernels if self._kernels in kernels.available(device) else None
+        backend = kernels.checked_name(name, device)
+        return Placement(self.store._database, device, backend, cache_bytes)
 
 
 def _arguments(inputs: object) -> Sequence[object]:
@@ -246,5 +292,5 @@ def _arguments(inputs: object) -> Sequence[object]:
 def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     """`model.parameters()` without the tables' anchors: what to give the dense optimizer."""
     tables = [module for module in model.modules() if isinstance(module, TableModule)]
-    anchors = {anchor for module in tables for anchor in module.parameters(recurse=False)}
+    anchors = {anchor for module in tables for anchor in module._anchors()}
     return [parameter for parameter in model.parameters() if parameter not in anchors]

@@ -8,10 +8,12 @@ from typing import TypedDict
 
 import torch
 
+from ssdtable._arguments import one_of
 from ssdtable._sizes import Size
 from ssdtable.cache import budget
 from ssdtable.cache.devices import CPU
 from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
+from ssdtable.nn import replicas
 from ssdtable.nn.features import Features
 from ssdtable.nn.groups import Budgets
 from ssdtable.optim.base import Optimizer
@@ -30,11 +32,8 @@ class _StoreOptions(TypedDict, total=False):
     keep_snapshots: int | None
 
 
-class Options(_StoreOptions, total=False):
-    """See `TableModule`."""
-
+class OptionsButPath(_StoreOptions, total=False):
     optimizer: Optimizer | None
-    path: PathLike | None
     store: Store | None
     read_only: bool
     cache: Size
@@ -43,6 +42,17 @@ class Options(_StoreOptions, total=False):
     fused: bool
     reset_state: bool
     kernels: str | None
+    output_dtype: torch.dtype | None
+    distributed: str | None
+
+
+class Options(OptionsButPath, total=False):
+    """See `TableModule`."""
+
+    path: PathLike | None
+
+
+OPENING = ("path", "read_only", *_StoreOptions.__annotations__)
 
 
 def check(options: Options) -> None:
@@ -61,11 +71,15 @@ def check(options: Options) -> None:
         )
     if (seed := options.get("seed")) is not None:
         checked_seed(seed)
+    one_of("distributed", options.get("distributed"), (None, "local"))
+    output = options.get("output_dtype")
+    if output is not None and not (isinstance(output, torch.dtype) and output.is_floating_point):
+        raise InvalidTypeError(f"output_dtype must be a floating torch dtype, not {output!r}")
     store = options.get("store")
     if store is not None:
         if not isinstance(store, Store):
             raise InvalidTypeError(f"store must be a Store, not {store!r}; give a folder as path=")
-        for name in ("path", "read_only", *_StoreOptions.__annotations__):
+        for name in OPENING:
             if options.get(name) is not None:
                 raise InvalidValueError(
                     f"{name}= is for opening a store, so not for use with store="
@@ -90,13 +104,15 @@ def open_store(options: Options) -> tuple[Store, bool]:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
     if store := options.get("store"):
         return store, False
-    path, read_only = options.get("path"), options.get("read_only", False)
+    path, read_only = options.get("path"), options.get("read_only")
+    # Every rank can then open the one store.
+    shared = read_only is None and not options["optimizer"] and replicas.several_ranks()
     settings: _StoreOptions = {
         k: v for k, v in options.items() if k in _StoreOptions.__annotations__
     }  # type: ignore[assignment]
     with storage_errors():
         if read_only or (path is not None and Folder(checked_path(path)).holds_store()):
-            return Store.open(path, read_only, **settings), False  # type: ignore[arg-type]
+            return Store.open(path, bool(read_only or shared), **settings), False  # type: ignore[arg-type]
     return Store.create(path, seed=seed, **settings), True
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ssdtable._arguments import INT64_MAX, INT64_MIN, integer
+from ssdtable._arguments import INT64_MAX, INT64_MIN, integer, real
 from ssdtable.cache.devices import Device
-from ssdtable.errors import InvalidValueError, NoWeightError, UnsupportedError
-from ssdtable.nn.batch import Batch, integers
+from ssdtable.errors import InvalidValueError, NoWeightError
+from ssdtable.nn.batch import Batch, integers, is_jagged
 from ssdtable.nn.features import Features
 from ssdtable.nn.module import TableModule
 from ssdtable.nn.options import Options
@@ -58,8 +59,10 @@ class SingleTable(TableModule):
     """
 
     def __init__(self, given: TorchArguments, mean: bool | None, options: TableOptions) -> None:
-        if given.max_norm is not None or given.scale_grad_by_freq:
-            raise UnsupportedError("max_norm and scale_grad_by_freq are not supported")
+        if given.max_norm is not None:
+            real("max_norm", given.max_norm, 0)
+            if given.norm_type != math.inf:
+                real("norm_type", given.norm_type)
         table = Table(
             options.pop("name", "weight"),
             given.num_embeddings,
@@ -78,6 +81,8 @@ class SingleTable(TableModule):
         overwrite = options.pop("overwrite", False)
         if overwrite and given.weight is not None:
             options["reset_state"] = True
+        if given.weight is not None and options.get("store") is None:
+            options.setdefault("read_only", False)
         self._source = given.weight, overwrite
         features = Features(
             [replace(table, zero_id=self.padding_idx)], [0], None if mean is None else [mean]
@@ -103,8 +108,49 @@ class SingleTable(TableModule):
     def num_embeddings(self) -> int | None:
         return self.store.tables[self.name].rows
 
+    def _one_row_each(self, ids: Tensor) -> Batch:
+        raise NotImplementedError
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        """`[n, dim]`. The padding row is read outside the graph, so no step or decay touches it."""
+        if self.padding_idx is None:
+            return self._look_up(self._one_row_each(ids))
+        kept = (ids != self.padding_idx).nonzero().view(-1)
+        rows = self._look_up(self._one_row_each(ids[kept]))
+        if len(kept) == len(ids):
+            return rows
+        with torch.no_grad():
+            padding = self._look_up(self._one_row_each(ids.new_tensor([self.padding_idx])))
+        return padding.expand(len(ids), -1).index_copy(0, self._bring(kept), rows)
+
+    def _limit_norms(self, ids: Tensor) -> None:
+        """As in torch, `max_norm` changes the rows themselves, in evaluation too."""
+        if self.max_norm is not None and not self.store.read_only:
+            self._groups.check()
+            distinct = torch.unique(ids)
+            rows = torch.from_numpy(self.store.read(self.name, distinct))
+            over = torch.linalg.vector_norm(rows, self.norm_type, 1) > self.max_norm
+            if over.any():
+                limited = rows[over].renorm(self.norm_type, 0, self.max_norm)
+                self.store.write(self.name, distinct[over], limited)
+
+    def _needs_torch(self) -> bool:
+        return self.scale_grad_by_freq or (self.max_norm is not None and self.store.read_only)
+
+    def _as_dense(self, ids: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """For what the kernels lack: ids, a weight of the distinct rows, and torch's keywords."""
+        distinct, places = torch.unique(ids, return_inverse=True)
+        padding = [] if self.padding_idx is None else (distinct == self.padding_idx).nonzero()
+        options = {
+            "padding_idx": int(padding[0]) if len(padding) else None,
+            "max_norm": self.max_norm if self.store.read_only else None,
+            "norm_type": self.norm_type,
+            "scale_grad_by_freq": self.scale_grad_by_freq,
+        }
+        return self._bring(places), self._rows(distinct), options
+
     def _upcoming(self, input: Tensor, *others: Any, **named: Any) -> Batch:
-        ids = integers("input", input)
+        ids = integers("input", input.values() if is_jagged(input) else input)
         return Batch.of_one_bag(ids if self.padding_idx is None else ids[ids != self.padding_idx])
 
     def read(self, ids: Tensor | ArrayLike) -> Tensor:
@@ -124,10 +170,16 @@ class SingleTable(TableModule):
             )
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # as when it is tied to another layer's, which would do nothing
+            self.__getattr__(name)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        usual = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
+        given = "".join(f", {k}={getattr(self, k)}" for k in usual if getattr(self, k) != usual[k])
         rows = self._groups.features.tables[0].rows
-        return f"{rows}, {self.embedding_dim}{padding}, path={str(self.store.path)!r}"
+        return f"{rows}, {self.embedding_dim}{given}, path={str(self.store.path)!r}"
 
 
 def pretrained(embeddings: Any, freeze: bool, options: TableOptions) -> Any:

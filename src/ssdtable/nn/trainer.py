@@ -13,6 +13,7 @@ from ssdtable import _core
 from ssdtable.cache.arena import Arena
 from ssdtable.errors import SsdtableWarning
 from ssdtable.kernels.protocol import Steps, Sums, Terms
+from ssdtable.nn.eager import eager
 from ssdtable.nn.gradients import Gradients
 from ssdtable.nn.groups import Group, Groups, Plan
 from ssdtable.optim.base import Optimizer
@@ -57,6 +58,7 @@ class Trainer:
         for group, gradients in zip(self._groups.all, self._gradients, strict=True):
             gradients.move([anchors[i] for i in group.members], self._groups.place)
 
+    @eager
     def backward(self, plan: Plan, gradient: Tensor, trainable: Sequence[bool]) -> None:
         groups = self._groups
         with groups.database.lock, groups.place.allocating():
@@ -89,6 +91,7 @@ class Trainer:
         for anchor in self.anchors:
             anchor.grad = None
 
+    @eager
     def step(self) -> None:
         self._watching = False
         with self._groups.database.lock, self._groups.place.allocating():

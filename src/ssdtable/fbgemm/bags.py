@@ -1,0 +1,286 @@
+"""The module, which translates FBGEMM's calls for an `EmbeddingTables`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BackendType,
+    BoundsCheckMode,
+    EmbeddingLocation,
+    PoolingMode,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+from torch import Tensor
+
+from ssdtable._arguments import integer, real
+from ssdtable._sizes import GIB, MIB
+from ssdtable.errors import InvalidValueError, SsdtableWarning, UnsupportedError
+from ssdtable.fbgemm import batches, settings, stores
+from ssdtable.fbgemm.batches import Sizes
+from ssdtable.fbgemm.weights import Weights
+from ssdtable.nn.batch import vector, weights_for
+from ssdtable.nn.eager import eager
+from ssdtable.nn.embedding_tables import EmbeddingTables
+from ssdtable.nn.features import Features
+from ssdtable.nn.window import Part, Window
+from ssdtable.optim import Optimizer
+from ssdtable.store import Store, Table, Uniform
+
+_ROWS_PER_SET = 32
+_SMALLEST_CHUNK_BYTES = 1 * MIB
+_READER_MEMORY = 16 * MIB
+# Whether to warn of an id out of range that is taken as 0; None if it is an error.
+_WARNS = {"FATAL": None, "NONE": None, "WARNING": True, "IGNORE": False}
+
+
+class SSDTableBatchedEmbeddingBags(torch.nn.Module):
+    """Takes the arguments and calls of `fbgemm_gpu.tbe.ssd.SSDTableBatchedEmbeddingBags`.
+
+    It is on the current GPU if there is one. `tables` is the `EmbeddingTables` that does the work,
+    and `store` its store.
+    """
+
+    def __init__(
+        self,
+        embedding_specs: list[tuple[int, int]],
+        feature_table_map: list[int] | None,
+        cache_sets: int,
+        ssd_storage_directory: str,
+        ssd_rocksdb_shards: int = 1,
+        ssd_memtable_flush_period: int = -1,
+        ssd_memtable_flush_offset: int = -1,
+        ssd_l0_files_per_compact: int = 4,
+        ssd_rate_limit_mbps: int = 0,
+        ssd_size_ratio: int = 10,
+        ssd_compaction_trigger: int = 8,
+        ssd_rocksdb_write_buffer_size: int = 2 * GIB,
+        ssd_max_write_buffer_num: int = 4,
+        ssd_cache_location: EmbeddingLocation = EmbeddingLocation.MANAGED,
+        ssd_uniform_init_lower: float = -0.01,
+        ssd_uniform_init_upper: float = 0.01,
+        ssd_block_cache_size_per_tbe: int = 0,
+        weights_precision: SparseType = SparseType.FP32,
+        output_dtype: SparseType = SparseType.FP32,
+        optimizer: EmbOptimType = EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        stochastic_rounding: bool = True,
+        gradient_clipping: bool = False,
+        max_gradient: float = 1.0,
+        max_norm: float = 0.0,
+        learning_rate: float = 0.01,
+        eps: float = 1e-8,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        eta: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        counter_based_regularization: object = None,
+        cowclip_regularization: object = None,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        ps_hosts: object = None,
+        ps_max_key_per_request: int | None = None,
+        ps_client_thread_num: int | None = None,
+        ps_max_local_index_length: int | None = None,
+        tbe_unique_id: int = -1,
+        use_passed_in_path: int = True,
+        gather_ssd_cache_stats: bool | None = False,
+        stats_reporter_config: object = None,
+        l2_cache_size: int = 0,
+        prefetch_pipeline: bool = False,
+        uvm_host_mapped: bool = False,
+        enable_async_update: bool = True,
+        bulk_init_chunk_size: int = 0,
+        lazy_bulk_init_enabled: bool = False,
+        backend_type: BackendType = BackendType.SSD,
+        kv_zch_params: object = None,
+        enable_raw_embedding_streaming: bool = False,
+        res_params: object = None,
+        flushing_block_size: int = 2_000_000_000,
+        table_names: list[str] | None = None,
+        use_rowwise_bias_correction: bool = False,
+        optimizer_state_dtypes: dict[str, SparseType] = {},  # noqa: B006 (FBGEMM's default)
+        pg: object = None,
+    ) -> None:
+        super().__init__()
+        dtype = settings.choice("weights_precision", weights_precision, settings.PRECISIONS)
+        output = settings.choice("output_dtype", output_dtype, settings.PRECISIONS)
+        settings.choice("backend_type", backend_type, {"SSD": None})
+        self._rule = settings.optimizer_for(locals(), dtype)
+        self._limit = real("max_gradient", max_gradient, 0) if gradient_clipping else None
+        versions = {
+            prefix + mode: warns for mode, warns in _WARNS.items() for prefix in ("", "V2_")
+        }
+        self._warns = settings.choice("bounds_check_mode", bounds_check_mode, versions)
+        init = Uniform(ssd_uniform_init_lower, ssd_uniform_init_upper)
+        tables = _tables(embedding_specs, table_names, dtype, init)
+        chunk_bytes = integer("bulk_init_chunk_size", bulk_init_chunk_size, 0)
+        self.tables = EmbeddingTables(
+            tables,
+            mode=settings.choice("pooling_mode", pooling_mode, settings.MODES),
+            feature_table_map=feature_table_map,
+            device="cuda" if torch.cuda.is_available() else "cpu",
+            path=stores.next_path(ssd_storage_directory),
+            cache=_cache_bytes(tables, integer("cache_sets", cache_sets, 1), self._rule),
+            host_cache=int(real("l2_cache_size", l2_cache_size, 0) * GIB),
+            optimizer=self._rule,
+            output_dtype=getattr(torch, output),
+            fused=True,
+            distributed="local",
+        )
+        self.store = self.tables.store
+        stores.remove_unless_committed(self.store, self)
+        if chunk_bytes and not lazy_bulk_init_enabled:
+            self.store.bulk_init(chunk_bytes=max(chunk_bytes, _SMALLEST_CHUNK_BYTES))
+
+        self.embedding_specs, self.table_names = embedding_specs, table_names or []
+        self.feature_table_map = list(self.tables.feature_table_map)
+        self.optimizer, self.weights_precision = optimizer, weights_precision
+        self.output_dtype, self.pooling_mode = output_dtype.as_int(), pooling_mode
+        self.prefetch_pipeline, self.step = prefetch_pipeline, 0
+        self._dims = [tables[index].dim for index in self.feature_table_map]
+        self._rows = torch.tensor([tables[i].rows for i in self.feature_table_map], device="cpu")
+        self.total_D, self.max_D = sum(self._dims), max(self._dims)
+
+    @property
+    def current_device(self) -> torch.device:
+        return self.tables.device
+
+    def _batch(
+        self, indices: Tensor, offsets: Tensor, sizes: Sizes | None
+    ) -> tuple[Tensor, Tensor]:
+        ids, offsets = vector("indices", indices), vector("offsets", offsets)
+        if sizes is not None:
+            if self.tables.mode is None:
+                raise UnsupportedError("a batch size for each feature needs pooling")
+            offsets = batches.padded_offsets(offsets, sizes, len(self._dims))
+        if self._warns is not None:
+            ids = batches.within_bounds(ids, offsets, self._rows, self._warns)
+        return ids, offsets
+
+    @eager
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        forward_stream: object = None,
+        batch_size_per_feature_per_rank: Sizes | None = None,
+    ) -> None:
+        self.tables.prefetch(*self._batch(indices, offsets, batch_size_per_feature_per_rank))
+
+    @eager
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: Sizes | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> Tensor:
+        if vbe_output is not None or vbe_output_offsets is not None:
+            raise UnsupportedError("vbe_output is not supported; copy the result into it")
+        if weights is not None and per_sample_weights is None:
+            message = "weights= changes no result, as in FBGEMM; did you mean per_sample_weights=?"
+            warnings.warn(message, SsdtableWarning, stacklevel=1)
+        sizes = batch_size_per_feature_per_rank
+        ids, offsets = self._batch(indices, offsets, sizes)
+        factors = weights_for(ids, per_sample_weights)
+        if factors is not None and feature_requires_grad is not None:
+            if feature_requires_grad.shape != self._rows.shape:
+                raise InvalidValueError(
+                    f"feature_requires_grad must have {len(self._rows)} entries"
+                )
+            wanted = batches.per_id(feature_requires_grad.cpu().bool(), ids, offsets)
+            factors = factors.where(wanted.to(factors.device), factors.detach())
+        out: Tensor = self.tables(ids, offsets, factors)
+        if (limit := self._limit) is not None and out.requires_grad:
+            out.register_hook(lambda gradient: gradient.clamp(-limit, limit))  # type: ignore[no-untyped-call]
+        self.step += 1
+        return out if sizes is None else batches.by_rank(out, sizes, self._dims)
+
+    def flush(self, force: bool = False) -> None:
+        """Commits."""
+        self.tables.commit()
+
+    def close(self) -> None:
+        """Commits, and lets go of the store."""
+        self.tables.close()
+
+    def create_rocksdb_hard_link_snapshot(self) -> None:
+        """Takes the snapshot "step-N", in place of any of that name."""
+        if (name := f"step-{self.step}") in self.store.snapshots:
+            self.store.delete_snapshot(name)
+        self.store.snapshot(name)
+
+    def set_learning_rate(self, lr: float) -> None:
+        for group in self._rule.param_groups:
+            group["lr"] = real("lr", float(lr), 0)
+
+    def get_learning_rate(self) -> float:
+        return float(self._rule.param_groups[0]["lr"])
+
+    def split_embedding_weights(
+        self, no_snapshot: bool = True, should_flush: bool = False
+    ) -> tuple[list[Weights], None, None, None]:
+        """Each table, read as it is asked for. With `no_snapshot=False`, as it is now."""
+        return [Weights(part) for part in self._parts(no_snapshot)], None, None, None
+
+    def debug_split_embedding_weights(self) -> list[Tensor]:
+        return [weights.full_tensor() for weights in self.split_embedding_weights()[0]]
+
+    def split_optimizer_states(
+        self, sorted_id_tensor: object = None, no_snapshot: bool = True, should_flush: bool = False
+    ) -> list[list[Tensor]]:
+        return [list(state.values()) for state in self.get_optimizer_state(None, no_snapshot)]
+
+    def get_optimizer_state(
+        self, sorted_id_tensor: object = None, no_snapshot: bool = True, should_flush: bool = False
+    ) -> list[dict[str, Tensor]]:
+        """For each table: "momentum1", and for Adam "momentum2". Writing to one sets the state."""
+        names = [str(field.name) for field in self._rule._fields(1)]
+        return [
+            {
+                settings.STATE_NAMES[name]: Window(part._replace(optimizer=self._rule, field=name))
+                for name in names
+            }
+            for part in self._parts(no_snapshot)
+        ]
+
+    def _parts(self, live: bool) -> list[Part]:
+        reader = None
+        if not live:
+            self.flush()
+            reader = Store.open(self.store.path, True, io_memory=_READER_MEMORY)
+        return [Part(self.store, t.name, reader=reader, owner=self) for t in self.tables.tables]
+
+
+def _tables(specs: Any, names: Sequence[str] | None, dtype: str, init: Uniform) -> list[Table]:
+    if not isinstance(specs, Sequence) or not all(
+        isinstance(spec, Sequence) and len(spec) == 2 for spec in specs
+    ):
+        raise InvalidValueError(f"embedding_specs must be a list of (rows, dim), not {specs!r:.80}")
+    if names and len(names) != len(specs):
+        raise InvalidValueError(f"table_names has {len(names)} names, for {len(specs)} tables")
+    names = names or [f"table_{index}" for index in range(len(specs))]
+    # TorchRec gives the shards of one table the same name.
+    names = [f"{n}_{i}" if names.count(n) > 1 else n for i, n in enumerate(names)]
+    return [
+        Table(name, integer("rows", rows, 1), dim, dtype, init)
+        for name, (rows, dim) in zip(names, specs, strict=True)
+    ]
+
+
+def _cache_bytes(tables: Sequence[Table], sets: int, optimizer: Optimizer) -> int:
+    """Room for so many rows, shared out by table."""
+    each = -(-sets * _ROWS_PER_SET // max(1, len(tables)))
+    needs = Features(tables, range(len(tables)), None).needs(optimizer)
+    return sum(need.bytes(need.slots(each)) for need in needs)

@@ -1,0 +1,185 @@
+"""Moves the embedding modules of an existing model into a store."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from ssdtable._sizes import Size, parse_size
+from ssdtable.cache import budget
+from ssdtable.errors import InvalidTypeError, InvalidValueError, SsdtableWarning
+from ssdtable.nn import options as keywords
+from ssdtable.nn.embedding import Embedding
+from ssdtable.nn.embedding_bag import EmbeddingBag
+from ssdtable.nn.features import Features
+from ssdtable.nn.module import TableModule
+from ssdtable.nn.options import Options, OptionsButPath
+from ssdtable.store import access
+from ssdtable.store.folder import PathLike
+from ssdtable.store.init import Normal
+from ssdtable.store.store import Store
+from ssdtable.store.table import DTYPES, Table, check_same_shape
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Torch = nn.Embedding | nn.EmbeddingBag
+
+_SHARED = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_OF_BAGS = ("mode", "include_last_offset")
+
+
+def offload(
+    model: _Model,
+    path: PathLike | None = None,
+    *,
+    min_bytes: Size = 0,
+    overwrite: bool = False,
+    reopen: bool = False,
+    **given: Unpack[OptionsButPath],
+) -> _Model:
+    """Replaces the model's `nn.Embedding` and `nn.EmbeddingBag` modules, commits, and returns it.
+
+    Each becomes a table with the module's dotted name. The keywords are those of `TableModule`,
+    and `cache` and `host_cache` are for all the tables together. Make the dense optimizer
+    afterwards, from `dense_parameters(model)`.
+
+    Args:
+        min_bytes: Smaller modules stay as they are.
+        overwrite: Replaces a table's stored rows, which are otherwise an error.
+        reopen: Goes on from a table's stored rows, and drops the module's weight.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if overwrite and reopen:
+        raise InvalidValueError("overwrite and reopen exclude each other; choose one")
+    options: Options = {**given, "path": path}
+    keywords.check(options)
+    chosen = _choose(model, parse_size("min_bytes", min_bytes, 0))
+    if not chosen:
+        return model
+    shares = {name: _divide(name, chosen, options) for name in ("cache", "host_cache")}
+    passed_on = {k: v for k, v in options.items() if k not in (*keywords.OPENING, *shares)}
+    store, created = keywords.open_store(options)
+    made: dict[nn.Module, TableModule] = {}
+    try:
+        copied = [
+            name for name in chosen if _needs_copy(store, name, chosen[name], overwrite, reopen)
+        ]
+        for name in copied:
+            if name not in store.tables:
+                store.add_table(_table(name, chosen[name]), seed=options.get("seed"))
+            store.bulk_load(name, chosen[name].weight, overwrite=True)
+        for name, module in chosen.items():
+            own = {key: sizes[name] for key, sizes in shares.items()}
+            made[module] = _counterpart(name, module, {**passed_on, **own, "store": store})
+        if not store.read_only:
+            store.commit()
+    except BaseException:
+        for replacement in made.values():
+            replacement.close(commit=False)
+        if created:
+            store._database.folder.remove_on_release()
+        if options.get("store") is None:
+            store.close(commit=False)
+        raise
+    for parent in list(model.modules()):
+        parent._modules.update({k: made[m] for k, m in parent._modules.items() if m in made})
+    return made.get(model, model)  # type: ignore[return-value]
+
+
+def store_of(model: nn.Module) -> Store:
+    """The store of a model's tables, to commit or close."""
+    stores = {module.store for module in model.modules() if isinstance(module, TableModule)}
+    if len(stores) != 1:
+        raise InvalidValueError(f"the model's tables are in {len(stores)} stores, not one")
+    return stores.pop()
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return id(tensor) if tensor.is_meta else tensor.untyped_storage().data_ptr()
+
+
+def _choose(model: nn.Module, min_bytes: int) -> dict[str, _Torch]:
+    owners = Counter(
+        _memory(parameter)
+        for module in model.modules()
+        for parameter in module.parameters(recurse=False)
+        if not nn.parameter.is_lazy(parameter)
+    )
+    chosen = {}
+    for name, module in model.named_modules():
+        if isinstance(module, _Torch) and module.weight.nbytes >= max(1, min_bytes):
+            if reason := _obstacle(module, tied=owners[_memory(module.weight)] > 1):
+                _notice(f'offload leaves "{name}" in memory, because {reason}')
+            else:
+                chosen[name or "weight"] = module
+    if not chosen:
+        _notice("offload found no embedding module to move, so the model is unchanged")
+    return chosen
+
+
+def _notice(message: str) -> None:
+    warnings.warn(message, SsdtableWarning, stacklevel=4)
+
+
+def _obstacle(module: _Torch, tied: bool) -> str | None:
+    if tied:
+        return "its weight is tied to another layer's"
+    if type(module) not in (nn.Embedding, nn.EmbeddingBag):
+        return f"it is a {type(module).__name__}, which may do more than look rows up"
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+        return "it has hooks"
+    if str(module.weight.dtype).removeprefix("torch.") not in DTYPES:
+        return f"its weight is of {module.weight.dtype}"
+    return None
+
+
+def _table(name: str, module: _Torch) -> Table:
+    rows, dim = module.weight.shape
+    return Table(name, rows, dim, module.weight.dtype, Normal(), zero_id=module.padding_idx)  # type: ignore[arg-type]
+
+
+def _divide(key: str, chosen: dict[str, _Torch], options: Options) -> dict[str, int | None]:
+    size: Any = options.get(key, keywords.CACHE if key == "cache" else None)
+    if key != "cache" and not size:
+        return dict.fromkeys(chosen)
+    needs = [
+        Features([_table(name, module)], [0], None).needs(options["optimizer"])[0]
+        for name, module in chosen.items()
+    ]
+    slots = budget.divide(key, size, needs, in_ram=False)[1]
+    return {name: need.bytes(n) for name, need, n in zip(chosen, needs, slots, strict=True)}
+
+
+def _needs_copy(store: Store, name: str, module: _Torch, overwrite: bool, reopen: bool) -> bool:
+    """A weight on the meta device has nothing to copy."""
+    if name not in store.tables:
+        return not module.weight.is_meta
+    check_same_shape(store.tables[name], _table(name, module), f"the store at {store.path}")
+    with store._database.using():
+        stored = access.has_stored(store._database, store._database.manifest[name])
+    if module.weight.is_meta or (stored and reopen):
+        return False
+    if stored and not overwrite:
+        raise InvalidValueError(
+            f'table "{name}" at {store.path} has stored rows; pass reopen=True to open it and go '
+            "on from them, or overwrite=True to replace them"
+        )
+    return True
+
+
+def _counterpart(name: str, module: _Torch, options: dict[str, Any]) -> TableModule:
+    weight, is_bag = module.weight, isinstance(module, nn.EmbeddingBag)
+    options |= {key: getattr(module, key) for key in (*_SHARED, *(_OF_BAGS if is_bag else ()))}
+    options |= {} if weight.requires_grad else {"optimizer": None}
+    options.setdefault("output_dtype", weight.dtype)
+    options.setdefault("device", None if weight.is_meta else weight.device)
+    kind: Callable[..., TableModule] = EmbeddingBag if is_bag else Embedding
+    return kind(*weight.shape, name=name, dtype=weight.dtype, **options).train(module.training)
