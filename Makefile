@@ -66,6 +66,7 @@ system:
 
 .venv/dev: requirements-dev.txt .venv/base
 	@$(INSTALL) -r requirements-dev.txt
+	@$(INSTALL) --no-deps torchrec==1.8.0
 	@touch $@
 
 .venv/built: .venv/base pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(CXX_SOURCES) | system

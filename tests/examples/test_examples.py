@@ -1,4 +1,5 @@
 import gzip
+import os
 import re
 import runpy
 import sys
@@ -43,6 +44,17 @@ def test_the_ngram_table_remembers_what_the_dense_part_cannot(tmp_path):
     ).stdout
     assert "256 GB" in out
     assert 0.7 < numbers(r"([\d.]+) bits a byte", out)[0] < 1  # 0.75 at best, and 1.5 without
+
+
+def test_torchrecs_dlrm_trains_under_torchrun_and_goes_on_at_another_size(path):
+    pytest.importorskip("torchrec")
+    script = ROOT / "examples/train_torchrec.py", path, "--steps", "40"
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone"
+    options = "--local-addr=127.0.0.1", "--nproc-per-node"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    first, second = (run([*torchrun, *options, n, *script], env=environment).stdout for n in "21")
+    assert "from step 40" in second
+    assert numbers(r"Loss ([\d.]+)", first)[0] > 0.6 > numbers(r"Loss ([\d.]+)", second)[0]
 
 
 def test_a_click_log_as_it_is_saved(tmp_path):

@@ -45,3 +45,11 @@ def divide(name: str, cache: Size, needs: Sequence[Need], in_ram: bool) -> tuple
             f"{name} is {cache!r}, more than this machine's {format_size(memory)} of memory"
         )
     return budget, [need.slots(per_feature) for need in needs]
+
+
+def shares(name: str, cache: Size | None, modules: Sequence[Sequence[Need]]) -> list[int]:
+    """Divides one budget among modules, as `divide` would among the arenas of one."""
+    if cache is None or (cache == 0 and name != "cache"):
+        return [0] * len(modules)
+    slots = iter(divide(name, cache, [need for needs in modules for need in needs], False)[1])
+    return [sum(need.bytes(next(slots)) for need in needs) for needs in modules]

@@ -23,7 +23,7 @@ from ssdtable.errors import InvalidValueError, SsdtableWarning, UnsupportedError
 from ssdtable.fbgemm import batches, settings, stores
 from ssdtable.fbgemm.batches import Sizes
 from ssdtable.fbgemm.weights import Weights
-from ssdtable.nn.batch import vector, weights_for
+from ssdtable.nn.batch import weights_for
 from ssdtable.nn.eager import eager
 from ssdtable.nn.embedding_tables import EmbeddingTables
 from ssdtable.nn.features import Features
@@ -34,8 +34,6 @@ from ssdtable.store import Store, Table, Uniform
 _ROWS_PER_SET = 32
 _SMALLEST_CHUNK_BYTES = 1 * MIB
 _READER_MEMORY = 16 * MIB
-# Whether to warn of an id out of range that is taken as 0; None if it is an error.
-_WARNS = {"FATAL": None, "NONE": None, "WARNING": True, "IGNORE": False}
 
 
 class SSDTableBatchedEmbeddingBags(torch.nn.Module):
@@ -108,15 +106,10 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         pg: object = None,
     ) -> None:
         super().__init__()
+        given = {name: value for name, value in locals().items() if name != "self"}
         dtype = settings.choice("weights_precision", weights_precision, settings.PRECISIONS)
-        output = settings.choice("output_dtype", output_dtype, settings.PRECISIONS)
         settings.choice("backend_type", backend_type, {"SSD": None})
-        self._rule = settings.optimizer_for(locals(), dtype)
-        self._limit = real("max_gradient", max_gradient, 0) if gradient_clipping else None
-        versions = {
-            prefix + mode: warns for mode, warns in _WARNS.items() for prefix in ("", "V2_")
-        }
-        self._warns = settings.choice("bounds_check_mode", bounds_check_mode, versions)
+        self._rule = settings.optimizer_for(given, dtype)
         init = Uniform(ssd_uniform_init_lower, ssd_uniform_init_upper)
         tables = _tables(embedding_specs, table_names, dtype, init)
         chunk_bytes = integer("bulk_init_chunk_size", bulk_init_chunk_size, 0)
@@ -129,7 +122,7 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
             cache=_cache_bytes(tables, integer("cache_sets", cache_sets, 1), self._rule),
             host_cache=int(real("l2_cache_size", l2_cache_size, 0) * GIB),
             optimizer=self._rule,
-            output_dtype=getattr(torch, output),
+            output_dtype=settings.output_dtype(given),
             fused=True,
             distributed="local",
         )
@@ -143,9 +136,8 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         self.optimizer, self.weights_precision = optimizer, weights_precision
         self.output_dtype, self.pooling_mode = output_dtype.as_int(), pooling_mode
         self.prefetch_pipeline, self.step = prefetch_pipeline, 0
-        self._dims = [tables[index].dim for index in self.feature_table_map]
-        self._rows = torch.tensor([tables[i].rows for i in self.feature_table_map], device="cpu")
-        self.total_D, self.max_D = sum(self._dims), max(self._dims)
+        self._translator = batches.Translator([tables[i] for i in self.feature_table_map], given)
+        self.total_D, self.max_D = sum(self._translator.dims), max(self._translator.dims)
 
     @property
     def current_device(self) -> torch.device:
@@ -154,14 +146,9 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
     def _batch(
         self, indices: Tensor, offsets: Tensor, sizes: Sizes | None
     ) -> tuple[Tensor, Tensor]:
-        ids, offsets = vector("indices", indices), vector("offsets", offsets)
-        if sizes is not None:
-            if self.tables.mode is None:
-                raise UnsupportedError("a batch size for each feature needs pooling")
-            offsets = batches.padded_offsets(offsets, sizes, len(self._dims))
-        if self._warns is not None:
-            ids = batches.within_bounds(ids, offsets, self._rows, self._warns)
-        return ids, offsets
+        if sizes is not None and self.tables.mode is None:
+            raise UnsupportedError("a batch size for each feature needs pooling")
+        return self._translator.batch(indices, offsets, sizes)
 
     @eager
     def prefetch(
@@ -195,17 +182,15 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         ids, offsets = self._batch(indices, offsets, sizes)
         factors = weights_for(ids, per_sample_weights)
         if factors is not None and feature_requires_grad is not None:
-            if feature_requires_grad.shape != self._rows.shape:
+            if feature_requires_grad.shape != (len(self.feature_table_map),):
                 raise InvalidValueError(
-                    f"feature_requires_grad must have {len(self._rows)} entries"
+                    f"feature_requires_grad must have {len(self.feature_table_map)} entries"
                 )
             wanted = batches.per_id(feature_requires_grad.cpu().bool(), ids, offsets)
             factors = factors.where(wanted.to(factors.device), factors.detach())
-        out: Tensor = self.tables(ids, offsets, factors)
-        if (limit := self._limit) is not None and out.requires_grad:
-            out.register_hook(lambda gradient: gradient.clamp(-limit, limit))  # type: ignore[no-untyped-call]
+        out = self.tables(ids, offsets, factors)
         self.step += 1
-        return out if sizes is None else batches.by_rank(out, sizes, self._dims)
+        return self._translator.output(out, sizes)
 
     def flush(self, force: bool = False) -> None:
         """Commits."""

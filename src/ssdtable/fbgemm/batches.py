@@ -1,18 +1,52 @@
 """FBGEMM's forms of a batch, as one that `EmbeddingTables` takes."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ssdtable import _core
+from ssdtable._arguments import real
 from ssdtable.errors import InvalidValueError, SsdtableWarning
+from ssdtable.fbgemm.settings import choice
+from ssdtable.nn.batch import vector
+from ssdtable.store import Table
 
 Sizes = Sequence[Sequence[int]]  # bags, by feature and then by rank
 
 
-def padded_offsets(offsets: Tensor, sizes: Sizes, features: int) -> Tensor:
+# Whether to warn of an id out of range that is taken as 0; None if it is an error.
+_WARNS = {"FATAL": None, "NONE": None, "WARNING": True, "IGNORE": False}
+_WARNS |= {f"V2_{mode}": warns for mode, warns in _WARNS.items()}
+
+
+class Translator:
+    """`tables` has each feature's, and `given` FBGEMM's arguments."""
+
+    def __init__(self, tables: Sequence[Table], given: Mapping[str, Any]) -> None:
+        self.dims = [table.dim for table in tables]
+        self._rows = torch.tensor([table.rows for table in tables], device="cpu")
+        mode, clips = given.get("bounds_check_mode"), given.get("gradient_clipping")
+        self._warns = None if mode is None else choice("bounds_check_mode", mode, _WARNS)
+        self._limit = real("max_gradient", given.get("max_gradient", 1.0), 0) if clips else None
+
+    def batch(self, indices: Tensor, offsets: Tensor, sizes: Sizes | None) -> tuple[Tensor, Tensor]:
+        ids, offsets = vector("indices", indices), vector("offsets", offsets)
+        if sizes is not None:
+            offsets = _padded_offsets(offsets, sizes, len(self.dims))
+        if self._warns is not None:
+            ids = _within_bounds(ids, offsets, self._rows, self._warns)
+        return ids, offsets
+
+    def output(self, out: Tensor, sizes: Sizes | None) -> Tensor:
+        if (limit := self._limit) is not None and out.requires_grad:
+            out.register_hook(lambda gradient: gradient.clamp(-limit, limit))  # type: ignore[no-untyped-call]
+        return out if sizes is None else _by_rank(out, sizes, self.dims)
+
+
+def _padded_offsets(offsets: Tensor, sizes: Sizes, features: int) -> Tensor:
     """Gives every feature as many bags as the one with most, by adding empty ones."""
     counts = [sum(each) for each in sizes]
     ranks = {len(each) for each in sizes}
@@ -30,7 +64,7 @@ def padded_offsets(offsets: Tensor, sizes: Sizes, features: int) -> Tensor:
     return torch.cat([offsets[places.view(-1)], offsets[-1:]])
 
 
-def by_rank(padded: Tensor, sizes: Sizes, dims: Sequence[int]) -> Tensor:
+def _by_rank(padded: Tensor, sizes: Sizes, dims: Sequence[int]) -> Tensor:
     """A padded batch's output as FBGEMM's: flat, by rank and then by feature."""
     blocks = [
         torch.split(columns, [*each, len(padded) - sum(each)])
@@ -50,7 +84,7 @@ def per_id(by_feature: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
     return by_feature.repeat_interleave(offsets[:: max(1, bags)].diff()) if bags else by_feature[:0]
 
 
-def within_bounds(ids: Tensor, offsets: Tensor, rows: Tensor, warn: bool) -> Tensor:
+def _within_bounds(ids: Tensor, offsets: Tensor, rows: Tensor, warn: bool) -> Tensor:
     """Row 0 for an id outside its feature's table. The caller's tensor does not change."""
     if len(ids) == 0 or (ids.min() >= 0 and ids.max() < rows.min()):
         return ids

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+import torch
+
 from ssdtable import optim
 from ssdtable.errors import InvalidTypeError, UnsupportedError
 
@@ -44,6 +46,13 @@ def choice(name: str, value: object, choices: Mapping[str, Any]) -> Any:
     if value.name not in choices:
         raise UnsupportedError(f"{name}={value.name} is not supported; use {', '.join(choices)}")
     return choices[value.name]
+
+
+def output_dtype(given: Mapping[str, Any]) -> torch.dtype | None:
+    if (kind := given.get("output_dtype")) is None:
+        return None
+    dtype: torch.dtype = getattr(torch, choice("output_dtype", kind, PRECISIONS))
+    return dtype
 
 
 def optimizer_for(given: Mapping[str, Any], dtype: str) -> optim.Optimizer:

@@ -146,16 +146,11 @@ def _table(name: str, module: _Torch) -> Table:
     return Table(name, rows, dim, module.weight.dtype, Normal(), zero_id=module.padding_idx)  # type: ignore[arg-type]
 
 
-def _divide(key: str, chosen: dict[str, _Torch], options: Options) -> dict[str, int | None]:
+def _divide(key: str, chosen: dict[str, _Torch], options: Options) -> dict[str, int]:
     size: Any = options.get(key, keywords.CACHE if key == "cache" else None)
-    if key != "cache" and not size:
-        return dict.fromkeys(chosen)
-    needs = [
-        Features([_table(name, module)], [0], None).needs(options["optimizer"])[0]
-        for name, module in chosen.items()
-    ]
-    slots = budget.divide(key, size, needs, in_ram=False)[1]
-    return {name: need.bytes(n) for name, need, n in zip(chosen, needs, slots, strict=True)}
+    features = [Features([_table(name, module)], [0], None) for name, module in chosen.items()]
+    needs = [each.needs(options["optimizer"]) for each in features]
+    return dict(zip(chosen, budget.shares(key, size, needs), strict=True))
 
 
 def _needs_copy(store: Store, name: str, module: _Torch, overwrite: bool, reopen: bool) -> bool:

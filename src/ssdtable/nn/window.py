@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ssdtable._sizes import MIB
 from ssdtable.cache.devices import CPU
-from ssdtable.errors import IdOutOfRangeError
+from ssdtable.errors import IdOutOfRangeError, UnsupportedError
 from ssdtable.optim.base import Optimizer
 from ssdtable.store import arrays, blocks
+from ssdtable.store.manifest import Field
 from ssdtable.store.store import Store
 
 _PIECE_BYTES = 8 * MIB
@@ -31,78 +31,103 @@ class Part(NamedTuple):
     owner: object = None  # what must live for as long as the store is used
 
     @property
-    def columns(self) -> blocks.Columns:
-        dim = self.store.tables[self.table].dim
-        if not self.optimizer:
-            return blocks.Columns(self.table)
-        rule, fields = self.optimizer._rule.name, self.optimizer._fields(dim)
-        return blocks.Columns(self.table, self.field, rule, fields)
+    def dim(self) -> int:
+        return self.store._database.manifest[self.table].table.dim
 
     @property
-    def width(self) -> tuple[int, ...]:
-        """A row-wise field has one number for each row, and so no second dimension."""
-        return () if (self.field or "").startswith("row_") else (self.store.tables[self.table].dim,)
+    def columns(self) -> blocks.Columns:
+        if not self.optimizer:
+            return blocks.Columns(self.table)
+        rule, fields = self.optimizer._rule.name, self.optimizer._fields(self.dim)
+        return blocks.Columns(self.table, self.field, rule, fields)
+
+
+class _NoStorage(NamedTuple):
+    """torch's checkpoints ask a storage its size, and safetensors would follow its address."""
+
+    nbytes: int
+
+    def size(self) -> int:
+        return self.nbytes
+
+    def data_ptr(self) -> NoReturn:
+        raise UnsupportedError(
+            "a table on SSD has no address in memory; use full_tensor(), `ssdtable export`, or a "
+            "checkpoint in torch's own format"
+        )
 
 
 class Window(Tensor):
-    """An operation on it reads its rows, and one in place writes them back. A slice of its rows is
-    a window too, and any other view is a copy.
+    """An operation on it reads its rows, and one in place writes them back. A slice is a window
+    too, and any other view is a copy.
     """
 
     part: Part
-    ids: range
+    spans: tuple[range, ...]  # of ids and, unless the field is row-wise, of columns
 
-    def __new__(cls, part: Part, ids: range | None = None) -> Window:
-        table = part.store.tables[part.table]
+    def __new__(cls, part: Part, ids: range | None = None, *columns: range) -> Window:
+        table = part.store._database.manifest[part.table].table
         ids = range(table.rows or 0) if ids is None else ids
+        spans = ids, *(columns or (() if Field(part.field, 1).row_wise else (range(table.dim),)))
         dtype = torch.float32 if part.field else getattr(torch, table.dtype)
-        shape = len(ids), *part.width
-        self: Window = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
-        self.part, self.ids = part, ids
+        self: Window = Tensor._make_wrapper_subclass(
+            cls, [len(span) for span in spans], dtype=dtype, device=CPU
+        )
+        self.part, self.spans = part, spans
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _pieces(self) -> list[slice]:
-        return arrays.pieces(
-            len(self.ids), 16 * self.part.store.tables[self.part.table].dim + 64, _PIECE_BYTES
-        )
+        return arrays.pieces(len(self), 16 * self.part.dim + 64, _PIECE_BYTES)
+
+    @property
+    def _across(self) -> slice:
+        return slice(self.spans[1].start, self.spans[1].stop) if self.spans[1:] else slice(1)
 
     def full_tensor(self) -> Tensor:
         """All of its values, in memory."""
-        part = self.part
-        out, database = (
-            torch.empty(self.shape, dtype=self.dtype, device="cpu"),
-            (part.reader or part.store)._database,
-        )
+        out = torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        database = (self.part.reader or self.part.store)._database
         with database.using():
             for piece in self._pieces():
-                values = blocks.read(database, part.columns, self.ids[piece])
-                out[piece] = torch.from_numpy(values).reshape(-1, *part.width)
+                values = blocks.read(database, self.part.columns, self.spans[0][piece])
+                out[piece] = torch.from_numpy(values[:, self._across]).reshape(out[piece].shape)
         return out
 
     def _write(self, source: Tensor) -> None:
-        source, database = (
-            source.detach().expand(self.shape) if source.shape != self.shape else source,
-            self.part.store._database,
-        )
+        database = self.part.store._database
+        source = source if source.shape == self.shape else source.expand(self.shape)
         for piece in self._pieces():
-            values: Any = arrays.as_array("the source", source[piece].float().clone())
+            values = arrays.as_array("the source", source[piece].float().clone())
             with database.using(write=True):
-                blocks.write(
-                    database,
-                    self.part.columns,
-                    self.ids[piece],
-                    np.reshape(values, (len(values), -1)),
-                )
+                place = self.part.columns, self.spans[0][piece], self._across
+                blocks.write(database, *place, values.reshape(len(values), -1))
+
+    def _sliced(self, dim: int, span: slice) -> Window:
+        spans = list(self.spans)
+        spans[dim] = spans[dim][span]
+        return type(self)(self.part, *spans)
 
     def rows(self, start: int, count: int) -> Window:
-        if not 0 <= start <= start + count <= len(self.ids):
+        if not 0 <= start <= start + count <= len(self):
             raise IdOutOfRangeError(
                 f'rows {start} to {start + count} are not all in table "{self.part.table}", '
-                f"which has {len(self.ids)} here"
+                f"which has {len(self)} here"
             )
-        return type(self)(self.part, self.ids[start : start + count])
+        return self._sliced(0, slice(start, start + count))
+
+    def is_same(self, other: Tensor) -> bool:
+        """Whether it shows the very same values."""
+        return isinstance(other, Window) and (self.part, self.spans) == (other.part, other.spans)
+
+    def untyped_storage(self) -> Any:
+        return _NoStorage(self.nbytes)
+
+    def data_ptr(self) -> NoReturn:
+        _NoStorage(0).data_ptr()
+
+    storage = data_ptr
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.full_tensor().numpy()
@@ -125,7 +150,7 @@ class Window(Tensor):
         if type(first) is int:
             window, first = self.rows(first + len(self) * (first < 0), 1), 0
         elif isinstance(first, slice) and first.step in (None, 1):
-            window, first = type(self)(self.part, self.ids[first]), slice(None)
+            window, first = self._sliced(0, first), slice(None)
         else:
             window = self
         values = window.full_tensor()
@@ -137,13 +162,13 @@ class Window(Tensor):
         self = args[0]
         if isinstance(self, Window):
             if op in (_aten.detach.default, _aten.alias.default):
-                return cls(self.part, self.ids)
+                return cls(self.part, *self.spans)
             if op is _aten.copy_.default:
                 self._write(args[1])
                 return self
-            if op is _aten.slice.Tensor and args[1:2] in ((), (0,)) and args[4:] in ((), (1,)):
-                start, stop = (*args[2:4], None, None)[:2]
-                return cls(self.part, self.ids[start:stop])
+            if op is _aten.slice.Tensor and args[4:] in ((), (1,)):
+                dim, start, stop = (*args[1:4], None, None, None)[:3]
+                return self._sliced(dim or 0, slice(start, stop))
             if op is _aten.select.int and args[1] == 0:
                 return self.rows(args[2] + len(self) * (args[2] < 0), 1).full_tensor()[0]
         whole, named = tree_map_only(Window, Window.full_tensor, (args, kwargs or {}))

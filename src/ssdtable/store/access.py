@@ -140,9 +140,7 @@ def read_range(database: Database, stored: StoredTable, codec: Codec, ids: range
     found, records = _scan_between(database.engine, codec, start, end, len(ids))
     if len(found) == len(ids):
         return records
-    whole, missing = codec.empty(len(ids)), np.full(len(ids), MISSING, np.int32)
-    addresses = Addresses.in_table(0, np.arange(ids.start, ids.stop))
-    codec.decode(addresses, np.empty((len(ids), codec.widest_value), np.uint8), missing, whole)
+    whole = codec.initial_records(Addresses.in_table(0, np.arange(ids.start, ids.stop)))
     whole.put(found - ids.start, records)
     return whole
 

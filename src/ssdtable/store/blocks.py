@@ -3,10 +3,9 @@
 The caller holds the database's lock.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ssdtable.store import access, arrays
 from ssdtable.store.arrays import Floats
@@ -36,7 +35,7 @@ def read(database: Database, columns: Columns, ids: range) -> Floats:
     return records.state[:, columns.span]
 
 
-def write(database: Database, columns: Columns, ids: range, values: Floats) -> None:
+def write(database: Database, columns: Columns, ids: range, across: slice, values: Floats) -> None:
     """Rows that would not change are not written, so an initial row goes on taking no disk."""
     stored = database.manifest[columns.table]
     if columns.field and columns.optimizer:
@@ -44,14 +43,16 @@ def write(database: Database, columns: Columns, ids: range, values: Floats) -> N
         database.touch(stored, redefined=True)
     codec, numbers = Codec([stored], stored.fields), np.arange(ids.start, ids.stop)
     records = access.read_range(database, stored, codec, ids)
-    old: NDArray[Any]
-    new: NDArray[Any]
     if columns.field is None:
-        old, new = records.rows, arrays.narrow(stored.table, numbers, values)
+        rows = arrays.widen(stored.table, records.rows).copy()
+        rows[:, across] = values
+        new = arrays.narrow(stored.table, numbers, rows)
+        changed = np.flatnonzero((records.rows != new).any(axis=1))
+        records.rows[:] = new
     else:
-        old, new = records.state[:, columns.span], values
-    changed = np.flatnonzero((old != new).any(axis=1))
-    old[:] = new
+        state = records.state[:, columns.span][:, across]
+        changed = np.flatnonzero((state != values).any(axis=1))
+        state[:] = values
     for piece in arrays.pieces(len(changed), codec.value_bytes, database.queue.most_bytes // 2):
         addresses = Addresses.in_table(0, numbers[changed[piece]])
         access.evict(database, stored, addresses.ids)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ssdtable import _core
 from ssdtable.store import init
 from ssdtable.store.arrays import Bytes, Floats, Ids
-from ssdtable.store.engines.protocol import KEY_BYTES, Lengths
+from ssdtable.store.engines.protocol import KEY_BYTES, MISSING, Lengths
 from ssdtable.store.manifest import Layout, StoredTable
 
 TableIndices = NDArray[np.uint16]
@@ -71,6 +71,12 @@ class Codec:
     def decode(self, addresses: Addresses, values: Bytes, lengths: Lengths, out: Records) -> int:
         """Fills `out`, and returns how many rows were missing and so computed."""
         return self._native.decode(*addresses, values, lengths, out.rows, out.state)
+
+    def initial_records(self, addresses: Addresses) -> Records:
+        count = len(addresses.ids)
+        out, values = self.empty(count), np.empty((count, self.widest_value), np.uint8)
+        self.decode(addresses, values, np.full(count, MISSING, np.int32), out)
+        return out
 
     def initial(self, first_id: int, keys: Bytes, values: Bytes) -> None:
         """Fills in the first table's initial rows, from `first_id` up."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from ssdtable._sizes import MIB
-from ssdtable.store.engines.protocol import Engine, File
+from ssdtable.store.engines.protocol import KEY_BYTES, Engine, File
 from ssdtable.store.engines.tuning import LAST_LEVEL
 
 _SMALL_FILE_BYTES = 8 * MIB
@@ -15,8 +15,11 @@ _POLL_SECONDS = 0.01
 _MOST_IDLE_POLLS = 20  # between two compactions; any more, and compaction is paused or has failed
 
 # The most that the upper levels may hold, as a share of the last. Settled, they hold about half.
-BACKLOG_AT_COMMIT = 0.65
+_BACKLOG_AT_COMMIT = 0.7
 BACKLOG_IN_TRAINING = 1.2
+_NEGLIGIBLE_BYTES = 128 * MIB
+
+EVERY_KEY = b"", b"\xff" * KEY_BYTES
 
 
 @contextmanager
@@ -37,12 +40,26 @@ def catch_up(engine: Engine, backlog: float, stop: Callable[[], object] = bool) 
         running = int(engine.property("rocksdb.num-running-compactions") or 0)
         if not running and not int(engine.property("rocksdb.compaction-pending") or 0):
             return
-        files = engine.files()
-        last = sum(file.size_bytes for file in files if file.level == LAST_LEVEL)
-        if sum(file.size_bytes for file in files) - last <= backlog * last:
+        upper, last = _level_bytes(engine)
+        if upper <= backlog * last:
             return
         idle_polls = 0 if running else idle_polls + 1
         time.sleep(_POLL_SECONDS)
+
+
+def bound_space(engine: Engine) -> None:
+    """For a commit. RocksDB leaves its first levels full, which in a small store is much of it."""
+    catch_up(engine, _BACKLOG_AT_COMMIT)
+    upper, last = _level_bytes(engine)
+    if upper > max(_BACKLOG_AT_COMMIT * last, _NEGLIGIBLE_BYTES):
+        compact(engine, *EVERY_KEY)
+
+
+def _level_bytes(engine: Engine) -> tuple[int, int]:
+    """Of the upper levels together, and of the last."""
+    files = engine.files()
+    last = sum(file.size_bytes for file in files if file.level == LAST_LEVEL)
+    return sum(file.size_bytes for file in files) - last, last
 
 
 def merge_small_files(engine: Engine) -> None:

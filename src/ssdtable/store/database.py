@@ -234,7 +234,7 @@ class Database:
     def commit(self, after: int = 0) -> Commit:
         """The commit's number is above `after`, and above the last one's."""
         self.flush()
-        compaction.catch_up(self.engine, compaction.BACKLOG_AT_COMMIT)
+        compaction.bound_space(self.engine)
         with self.changing(), files.storage_errors():
             compaction.merge_small_files(self.engine)
             after = max(after, self.head.number if self.head else 0)

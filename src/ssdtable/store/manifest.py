@@ -24,6 +24,11 @@ class Field:
     initial: float = 0.0
     dtype: str = "float32"
 
+    @property
+    def row_wise(self) -> bool:
+        """Whether it is one number for a row, of any dim."""
+        return str(self.name).startswith("row_")
+
 
 Layout = tuple[Field, ...]
 

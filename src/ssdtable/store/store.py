@@ -311,7 +311,7 @@ class Store:
         with self._database.using(write=True):
             self._database.flush()
             self._database.touch()
-            compaction.compact(self._database.engine, b"", b"\xff" * 12)
+            compaction.compact(self._database.engine, *compaction.EVERY_KEY)
 
     def _set_meta(self, meta: Mapping[str, Any] | None) -> None:
         if meta is not None:

@@ -1,0 +1,145 @@
+"""Makes one block of a table from other blocks of it, cut otherwise. It costs the stored rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ssdtable._sizes import MIB
+from ssdtable.store import access, arrays
+from ssdtable.store.arrays import Ids
+from ssdtable.store.bulk.staging import SstSequence, Staging
+from ssdtable.store.codec import Addresses, Codec, Records
+from ssdtable.store.manifest import Layout, StoredTable
+from ssdtable.store.store import Store
+from ssdtable.store.table import Shard
+
+_CHUNK_BYTES = 8 * MIB
+
+
+class Area(NamedTuple):
+    """A part of a whole table."""
+
+    rows: range
+    columns: range
+
+    def __and__(self, other: "Area") -> "Area":
+        return Area(
+            *(
+                range(max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(self, other, strict=True)
+            )
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+
+class Block(NamedTuple):
+    open: Callable[[], Store]  # read-only
+    table: str
+    area: Area
+
+
+class _Source(NamedTuple):
+    store: Store
+    stored: StoredTable
+    area: Area
+
+
+def assemble(staging: Staging, name: str, area: Area, blocks: Sequence[Block]) -> StoredTable:
+    """Returns the target that replaces table `name`. The blocks cover `area`, each part once."""
+    target, files = staging.target(name, overwrite=True), SstSequence(staging)
+    blocks = [block for block in blocks if (block.area & area).size]
+    edges = {
+        edge for b in blocks for edge in ((b.area & area).rows.start, (b.area & area).rows.stop)
+    }
+    for index, (start, stop) in enumerate(pairwise(sorted(edges))):
+        with ExitStack() as opened:
+            sources = [
+                _Source(store, store._database.manifest[block.table], block.area)
+                for block in blocks
+                if start in block.area.rows
+                for store in [opened.enter_context(block.open())]
+            ]
+            if index == 0:
+                _follow(target, area, sources[0])
+            codec = Codec([target], target.fields)
+            for ids, found in _stored_rows(sources, range(start, stop)):
+                addresses = Addresses.in_table(0, ids - area.rows.start)
+                records = codec.initial_records(addresses)
+                _combine(target, area, records, ids, zip(sources, found, strict=True))
+                files.add(codec.keys(addresses), codec.encode(addresses, records))
+    files.finish()
+    return target
+
+
+def _follow(target: StoredTable, area: Area, source: _Source) -> None:
+    """Takes on the source's initial rows, optimizer and step."""
+    theirs, zero_id = source.stored.table, source.stored.table.zero_id
+    if zero_id is not None:
+        whole = zero_id + source.area.rows.start
+        zero_id = whole - area.rows.start if whole in area.rows else None
+    whole_name = (theirs.shard or Shard(theirs.name)).of
+    shard = target.table.shard and Shard(whole_name, area.rows.start, area.columns.start)
+    target.table = replace(target.table, init=theirs.init, shard=shard, zero_id=zero_id)
+    target.key, target.step = source.stored.key, source.stored.step
+    if source.stored.optimizer:
+        dim = target.table.dim
+        fields = tuple(replace(f, count=1 if f.row_wise else dim) for f in source.stored.fields)
+        target.train_with(source.stored.optimizer, fields)
+
+
+def _stored_rows(
+    sources: Sequence[_Source], rows: range
+) -> Iterator[tuple[Ids, list[tuple[Ids, Records]]]]:
+    """The ids that any source has, in order, with what each has of them."""
+    codecs = [Codec([source.stored], source.stored.fields) for source in sources]
+    most = max(1, _CHUNK_BYTES // sum(codec.widest_value + 32 for codec in codecs) // len(codecs))
+    start = rows.start
+    while start < rows.stop:
+        found = []
+        for (store, stored, area), codec in zip(sources, codecs, strict=True):
+            first = start - area.rows.start
+            ids, records = access.scan_from(store._database.engine, stored, codec, first, most)
+            found.append((ids + area.rows.start, records))
+        start = min([rows.stop, *(int(ids[-1]) + 1 for ids, _ in found if len(ids) == most)])
+        found = [
+            (ids[ids < start], records.take(slice((ids < start).sum()))) for ids, records in found
+        ]
+        yield np.unique(np.concatenate([ids for ids, _ in found])), found
+
+
+def _starts(fields: Layout) -> dict[str | None, int]:
+    starts = accumulate((field.count for field in fields), initial=0)
+    return dict(zip((field.name for field in fields), starts, strict=False))
+
+
+def _combine(
+    target: StoredTable,
+    area: Area,
+    out: Records,
+    ids: Ids,
+    parts: Iterator[tuple[_Source, tuple[Ids, Records]]],
+) -> None:
+    """A row-wise field is a mean over columns, so each source counts by its share of them."""
+    rows, ours = arrays.widen(target.table, out.rows), _starts(target.fields)
+    for source, (own_ids, records) in parts:
+        places, shared = ids.searchsorted(own_ids), (source.area & area).columns
+        to, origin = shared.start - area.columns.start, shared.start - source.area.columns.start
+        count, theirs = len(shared), _starts(source.stored.fields)
+        values = arrays.widen(source.stored.table, records.rows)
+        rows[places, to : to + count] = values[:, origin : origin + count]
+        for field in (field for field in target.fields if field.name in theirs):
+            here, there = out.state[:, ours[field.name] :], records.state[:, theirs[field.name] :]
+            if not field.row_wise:
+                here[places, to : to + count] = there[:, origin : origin + count]
+            elif count == len(area.columns):
+                here[places, 0] = there[:, 0]
+            else:
+                here[places, 0] += (there[:, 0] - field.initial) * (count / len(area.columns))
+    out.rows[:] = arrays.narrow(target.table, ids, rows)

@@ -1,0 +1,221 @@
+"""Decides which tables go on SSD, and has TorchRec's planner place them all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec.distributed import DistributedModelParallel, planner
+from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.planner import enumerators, proposers, types
+
+from ssdtable._arguments import INT64_MAX, one_of
+from ssdtable._sizes import Size, format_size, parse_size
+from ssdtable.cache.devices import Device, checked_device, runtime
+from ssdtable.errors import InvalidValueError, SsdtableWarning
+from ssdtable.store import files
+from ssdtable.store.folder import PathLike
+from ssdtable.torchrec import sharding as ours
+from ssdtable.torchrec.collectives import on_first_rank, together, world
+from ssdtable.torchrec.rank import Rank
+
+_PLANNING = ("tables", "sharding", "constraints", "memory", "ssd_cap", "batch_size")
+
+
+def shard(model: nn.Module, path: PathLike, *, device: Device = None, **options: Any) -> Any:
+    """Plans and shards a model, and returns a `DistributedModelParallel`. Every rank calls it.
+
+    It takes the keywords of `plan` and of `sharders`.
+    """
+    group, planning = world(), {name: options.pop(name) for name in _PLANNING if name in options}
+    device, sharders = _device(device, group), ours.sharders(path, **options)
+    layout = plan(model, sharders, device=device, **planning)
+    sharded = DistributedModelParallel(model, device=device, plan=layout, sharders=sharders)
+    rank = ours.rank_of(sharded)
+    try:
+        together(group, lambda: len(rank.modules))
+    except BaseException:
+        rank.close()
+        raise
+    return sharded
+
+
+def plan(
+    model: nn.Module,
+    sharders: Sequence[Any],
+    *,
+    tables: Iterable[str] | None = None,
+    sharding: str | None = None,
+    constraints: Mapping[str, Any] | None = None,
+    memory: Size | None = None,
+    ssd_cap: Size | None = None,
+    batch_size: int | None = None,
+    device: Device = None,
+    group: dist.ProcessGroup | None = None,
+) -> Any:
+    """A `ShardingPlan` for `sharders(...)`. Every rank calls it.
+
+    Args:
+        tables: Those to put on SSD. By default the largest, until the rest fit in memory.
+        sharding: Of tables on SSD: "row_wise", the default for several ranks, "table_wise" or
+            "column_wise".
+        constraints: TorchRec's `ParameterConstraints`, by table. They win over `sharding`.
+        memory: Each rank's bytes for tables and the cache; by default its device's, or its share
+            of the host's.
+        ssd_cap: The most that each rank's tables may take with every row stored.
+        device: By default the current GPU under NCCL, and otherwise the CPU.
+    """
+    group = group or world()
+    own = [each for each in sharders if isinstance(each, ours.Sharder)]
+    if not own:
+        raise InvalidValueError("sharders must be those of ssdtable.torchrec.sharders(path)")
+    rank, device = own[0].rank, _device(device, group)
+    rank.group = group
+    kind = sharding or ("row_wise" if group.size() > 1 else "table_wise")
+    planning = _Planning(
+        model, sharders, one_of("sharding", kind, ours.SHARDINGS), constraints or {}, batch_size
+    )
+    named = None if tables is None else [tables] if isinstance(tables, str) else list(tables)
+    topology = _topology(rank, group, device, memory, ssd_cap)
+    try:
+        for sharder in own:
+            sharder.offers_ssd = True
+        layout = on_first_rank(group, lambda: planning.run(named, rank, topology))
+    finally:
+        for sharder in own:
+            sharder.offers_ssd = False
+    together(group, lambda: _check_disk(rank, planning.local_bytes(layout, group.rank())))
+    return layout
+
+
+def _device(device: Device, group: dist.ProcessGroup) -> torch.device:
+    return checked_device(
+        ("cuda" if dist.get_backend(group) == "nccl" else "cpu") if device is None else device
+    )
+
+
+def _topology(
+    rank: Rank,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    memory: Size | None,
+    cap: Size | None,
+) -> Any:
+    local = get_local_size(group.size())
+    sizes = {"ddr_cap": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local}
+    key = "ddr_cap" if device.type == "cpu" else "hbm_cap"
+    if memory is not None:
+        sizes[key] = parse_size("memory", memory)
+    elif key == "hbm_cap":
+        sizes[key] = runtime().get_device_properties(device).total_memory
+    sizes[key] = max(0, sizes[key] - parse_size("cache", rank.settings.cache))
+    sizes["ssd_cap"] = INT64_MAX if cap is None else parse_size("ssd_cap", cap)
+    return planner.Topology(group.size(), device.type, local_world_size=local, **sizes)
+
+
+def _check_disk(rank: Rank, needed: int) -> None:
+    """A host's ranks are taken to share one disk."""
+    folder = next(each for each in (rank.path, *rank.path.parents) if each.exists())
+    needed *= get_local_size(rank.group.size())
+    if rank.settings.bulk_init and not rank.starting_point():
+        files.check_free_space(folder, needed, "without bulk_init, rows take none until trained")
+    elif needed > (total := shutil.disk_usage(folder).total) > 0:
+        warnings.warn(
+            f"this host's tables would take {format_size(needed)} with every row trained, and "
+            f"the disk of {folder} holds {format_size(total)}; rows never trained take no space",
+            SsdtableWarning,
+            stacklevel=1,
+        )
+
+
+class _Enumerator(enumerators.EmbeddingEnumerator):  # type: ignore[misc]
+    def populate_estimates(self, sharding_options: list[Any]) -> None:
+        """TorchRec's estimators raise on this kernel. Its costs only balance the ranks' disks."""
+        on_ssd = [each for each in sharding_options if each.compute_kernel == ours.KERNEL.value]
+        others = [each for each in sharding_options if each.compute_kernel != ours.KERNEL.value]
+        super().populate_estimates(others)
+        for option in on_ssd:
+            for piece in option.shards:
+                size = piece.size[0] * piece.size[1] * option.tensor.element_size()
+                piece.storage = types.Storage(hbm=0, ddr=0, ssd=size)
+                piece.perf = types.Perf(1 + size / 2**30, 0, 0, 0)
+
+
+class _Planning:
+    def __init__(
+        self,
+        model: nn.Module,
+        sharders: Sequence[Any],
+        kind: str,
+        constraints: Mapping[str, Any],
+        batch_size: int | None,
+    ) -> None:
+        self._model, self._sharders = model, list(sharders)
+        self._kind, self._constraints, self._batch_size = kind, constraints, batch_size or 512
+        by_type = {each.module_type: each for each in sharders if isinstance(each, ours.Sharder)}
+        self._weights = {
+            (path, name): weight
+            for path, module in model.named_modules()
+            if type(module) in by_type
+            for name, weight in by_type[type(module)].shardable_parameters(module).items()
+        }
+
+    def run(self, named: Sequence[str] | None, rank: Rank, topology: Any) -> Any:
+        ordered = sorted(self._weights.items(), key=lambda each: each[1].nbytes)
+        sizes = {name: weight.nbytes for (_, name), weight in ordered}
+        for name in set(named or ()) - sizes.keys():
+            raise InvalidValueError(f'tables= names "{name}", and the model has {list(sizes)}')
+        # A table stays on SSD once it has a checkpoint there, even if it would now fit in memory.
+        record = rank.starting_point()
+        on_ssd = {*(named or ()), *(sizes.keys() & (record.tables if record else ()))}
+        movable = [name for name in sizes if name not in on_ssd and named is None]
+        room = sum(device.storage.hbm or device.storage.ddr for device in topology.devices)
+        while True:
+            try:
+                if not movable or sum(sizes[name] for name in movable) <= room:
+                    return self._attempt(on_ssd, sizes, topology)
+            except types.PlannerError as error:
+                if not movable:
+                    raise InvalidValueError(
+                        f"no plan fits, with {sorted(on_ssd)} on SSD; raise ssd_cap= or memory=, "
+                        f"or name more tables=. TorchRec says: {error}"
+                    ) from None
+            on_ssd.add(movable.pop())
+
+    def _attempt(self, on_ssd: set[str], names: Iterable[str], topology: Any) -> Any:
+        constraints = dict(self._constraints)
+        for name in names:
+            given = constraints.get(name) or types.ParameterConstraints()
+            if name in on_ssd:
+                kernels, kinds = [ours.KERNEL.value], [self._kind]
+            else:  # any other sharding would change the optimizer's state with the world's size
+                kernels, kinds = (
+                    given.compute_kernels or ["fused", "dense"],
+                    ["table_wise", "row_wise"],
+                )
+            kinds = given.sharding_types or kinds
+            constraints[name] = replace(given, compute_kernels=kernels, sharding_types=kinds)
+        return planner.EmbeddingShardingPlanner(
+            topology=topology,
+            batch_size=self._batch_size,
+            constraints=constraints,
+            enumerator=_Enumerator(topology, self._batch_size, constraints),
+            proposer=[proposers.GreedyProposer(), proposers.UniformProposer()],
+            stats=[],
+        ).plan(self._model, self._sharders)
+
+    def local_bytes(self, layout: Any, rank: int) -> int:
+        return sum(
+            shard.shard_sizes[0] * shard.shard_sizes[1] * weight.element_size()
+            for (path, name), weight in self._weights.items()
+            if (table := layout.plan[path][name]).compute_kernel == ours.KERNEL.value
+            for owner, shard in zip(table.ranks, table.sharding_spec.shards, strict=True)
+            if owner == rank
+        )

@@ -1,0 +1,254 @@
+"""One rank's store and cache, which all its sharded modules share.
+
+Modules declare their tables while the model is sharded. The store is filled, and the cache divided,
+when it is first needed, since only then are all the tables known. The store's last commit does not
+count, since the other ranks' may be of other steps. Only checkpoints do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ssdtable._arguments import INT64_MIN
+from ssdtable._sizes import Size
+from ssdtable.cache import budget
+from ssdtable.errors import InvalidValueError, StateError
+from ssdtable.nn import EmbeddingTables
+from ssdtable.nn import options as keywords
+from ssdtable.nn.features import Features
+from ssdtable.optim import Optimizer
+from ssdtable.store import Shard, Store, Table, access
+from ssdtable.store.bulk.assembling import Area, Block, assemble
+from ssdtable.store.bulk.staging import staged
+from ssdtable.store.codec import Codec
+from ssdtable.store.folder import Folder, PathLike, checked_path
+from ssdtable.store.init import Init
+from ssdtable.store.table import check_same_shape
+from ssdtable.torchrec.records import READER_MEMORY, Placed, Record, Records, Whole, rank_path
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `sharders`."""
+
+    cache: Size = keywords.CACHE
+    host_cache: Size | None = None
+    seed: int = 0
+    source: PathLike | None = None
+    bulk_init: bool = False
+    reopen: bool = False
+    overwrite: bool = False
+    reset_state: bool = False
+    checkpoints: PathLike | None = None
+    io_memory: Size = "256MiB"
+    io_threads: int = 32
+    engine: str | None = None
+
+
+@dataclass
+class Declared:
+    name: str
+    whole: Whole
+    init: Init
+    weight: torch.Tensor | None  # to be carried over
+    optimizer_class: type | None  # from `apply_optimizer_in_backward`
+    placeholder: torch.nn.Parameter = field(
+        default_factory=lambda: torch.nn.Parameter(torch.empty(0, device="cpu"))
+    )
+
+    def table(self, shard: Placed) -> Table:
+        rows, place = max(1, shard.rows), Shard(self.name, shard.row, shard.column)
+        return Table(
+            shard.name(self.name), rows, shard.columns, self.whole.dtype, self.init, shard=place
+        )
+
+
+class Request(NamedTuple):
+    """For one `EmbeddingTables`."""
+
+    features: Features
+    optimizer: Optimizer
+    options: dict[str, Any]
+
+
+class Rank:
+    def __init__(self, path: PathLike, settings: Settings) -> None:
+        if settings.reopen and settings.overwrite:
+            raise InvalidValueError("overwrite and reopen exclude each other; choose one")
+        self.path = checked_path(path)
+        self.settings = settings
+        self.records = Records(self.path, settings.checkpoints)
+        self.tables: dict[str, Declared] = {}
+        self.group: dist.ProcessGroup
+        self._requests: list[Request] = []
+        self._modules: list[EmbeddingTables] = []
+        self._store: Store | None = None
+        self._position: tuple[str, list[str | None]] | None = (
+            None  # a checkpoint, and its revisions here
+        )
+
+    def starting_point(self) -> Record | None:
+        return None if self.settings.overwrite else self.records.latest()
+
+    def declare(self, table: Declared) -> None:
+        """Every rank declares every table."""
+        if self._store:
+            raise StateError("these sharders are in use; make new ones, with another path")
+        record = self.starting_point()
+        if record and table.name in record.tables:
+            _check_shape(table, record)
+            if table.weight is not None and not self.settings.reopen:
+                raise InvalidValueError(
+                    f'table "{table.name}" has stored rows at {self.path}, and the model has '
+                    "weights too; pass reopen=True to open it and go on, or overwrite=True"
+                )
+        self.tables[table.name] = table
+
+    def request(self, request: Request) -> int:
+        """Returns its place in `modules`."""
+        self._requests.append(request)
+        return len(self._requests) - 1
+
+    @property
+    def store(self) -> Store:
+        return self._store or self._start()
+
+    @property
+    def modules(self) -> list[EmbeddingTables]:
+        if not self._store:
+            self._start()
+        return self._modules
+
+    def own(self, table: Declared) -> list[Placed]:
+        return [shard for shard in table.whole.shards if shard.rank == self.group.rank()]
+
+    def _shards(self) -> list[tuple[Declared, Placed]]:
+        return [(table, shard) for table in self.tables.values() for shard in self.own(table)]
+
+    def _start(self) -> Store:
+        settings, path = self.settings, rank_path(self.path, self.group.rank())
+        needs = [request.features.needs(request.optimizer) for request in self._requests]
+        caches = budget.shares("cache", settings.cache, needs)
+        hosts = budget.shares("host_cache", settings.host_cache, needs)
+        opening = Store.open if Folder(path).holds_store() else Store.create
+        store = opening(
+            path,
+            engine=settings.engine,
+            io_memory=settings.io_memory,
+            io_threads=settings.io_threads,
+        )
+        try:
+            self._fill(store, self.starting_point())
+            shares = zip(self._requests, caches, hosts, strict=True)
+            self._modules = [
+                EmbeddingTables(
+                    features.tables, feature_table_map=features.table_of_feature, store=store,
+                    cache=cache, host_cache=host, optimizer=optimizer, fused=True,
+                    distributed="local", reset_state=settings.reset_state, **options,
+                )
+                for (features, optimizer, options), cache, host in shares
+            ]  # fmt: skip
+        except BaseException:
+            store.close(commit=False)
+            raise
+        for table in self.tables.values():
+            table.weight = None
+        self._store = store
+        return store
+
+    def _fill(self, store: Store, record: Record | None) -> None:
+        if not (record and self._is_cut_alike(record)):
+            for name in list(store.tables):
+                store.drop_table(name)
+            for table, shard in self._shards():
+                store.add_table(table.table(shard), seed=self.settings.seed)
+                if shard.rows and not (record and table.name in record.tables):
+                    self._fill_new(store, table, shard)
+        if record:
+            self._return_to(store, record)
+        store.commit()
+
+    def _fill_new(self, store: Store, table: Declared, shard: Placed) -> None:
+        name, (rows, columns) = shard.name(table.name), shard.area
+        if block := self._in_source(table):
+            _assemble(store, [(name, shard.area, [block])])
+        elif table.weight is not None:
+            store.bulk_load(
+                name, table.weight[rows.start : rows.stop, columns.start : columns.stop]
+            )
+        elif self.settings.bulk_init:
+            store.bulk_init(name)
+
+    def _in_source(self, table: Declared) -> Block | None:
+        if self.settings.source is None:
+            return None
+        opening = partial(Store.open, self.settings.source, True, io_memory=READER_MEMORY)
+        with opening() as source:
+            if not source.tables.keys() & self.tables.keys():
+                raise InvalidValueError(
+                    f"the source has the tables {list(source.tables)}, and none is named like "
+                    f"those on SSD, {list(self.tables)}"
+                )
+            if table.name not in source.tables:
+                return None
+            _check_source(source, table)
+        return Block(opening, table.name, Area(range(table.whole.rows), range(table.whole.dim)))
+
+    def _is_cut_alike(self, record: Record) -> bool:
+        return record.tables == {name: table.whole for name, table in self.tables.items()} and (
+            bool(self._shards())
+        )
+
+    def _revisions(self, store: Store) -> list[str | None]:
+        return [stored.revision for stored in store._database.manifest.tables.values()]
+
+    def return_to(self, record: Record) -> None:
+        """Gives the tables that the checkpoint has their state in it."""
+        for table in self.tables.values():
+            if table.name in record.tables:
+                _check_shape(table, record)
+        if self._position != (record.id, self._revisions(self.store)):
+            self._return_to(self.store, record)
+
+    def _return_to(self, store: Store, record: Record) -> None:
+        if self._is_cut_alike(record):
+            store.restore(record.id)
+        else:
+            saved = [(t.name, shard) for t, shard in self._shards() if t.name in record.tables]
+            _assemble(store, [(s.name(n), s.area, record.blocks(self.path, n)) for n, s in saved])
+            store.commit()
+        self._position = record.id, self._revisions(store)
+
+    def close(self) -> None:
+        for module in self._modules:
+            module.close(commit=False)
+        if self._store:
+            self._store.close(commit=False)
+
+
+def _assemble(store: Store, jobs: Sequence[tuple[str, Area, Sequence[Block]]]) -> None:
+    with store._database.using(write=True), staged(store._database) as staging:
+        staging.finish([assemble(staging, *job) for job in jobs])
+
+
+def _check_shape(table: Declared, record: Record) -> None:
+    saved, whole = record.tables[table.name], table.whole
+    found, wanted = (Table(table.name, each.rows, each.dim, each.dtype) for each in (saved, whole))
+    check_same_shape(found, wanted, f'checkpoint "{record.name or record.id}"')
+
+
+def _check_source(source: Store, table: Declared) -> None:
+    stored, rows = source._database.manifest[table.name], table.whole.rows
+    where = f'table "{table.name}" of the source'
+    if stored.table.dim != table.whole.dim:
+        raise InvalidValueError(f"{where} has dim {stored.table.dim}, not {table.whole.dim}")
+    for first in (INT64_MIN, rows):
+        ids, _ = access.scan_from(source._database.engine, stored, Codec([stored]), first, 1)
+        if len(ids) and not 0 <= ids[0] < rows:
+            raise InvalidValueError(f"{where} has id {ids[0]}, and the model's has {rows} rows")
