@@ -7,11 +7,12 @@ CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.cu' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable . \
 	-Ccmake.define.SSDTABLE_EMULATOR=ON
+PARALLEL := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 # What runs a second time, on a stand-in for a GPU.
-STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py \
+STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py tests/nn/test_serving.py \
 	tests/cache/test_host_tier.py tests/cache/test_row_cache.py -k 'not precision and not frequent'
 
-.PHONY: demo test test-gpu stress sanitize bench lint format build system clean
+.PHONY: demo wheel test-wheel test test-gpu stress sanitize bench lint format build system clean
 .NOTPARALLEL:
 
 demo: build
@@ -19,9 +20,16 @@ demo: build
 
 test: build .venv/dev
 	@scripts/system-packages fio
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal --device=standin $(STAND_IN)
-	$(BIN)/pytest benchmarks --toy --benchmark-quiet
+	$(PARALLEL)
+	$(PARALLEL) --device=standin $(STAND_IN)
+	$(PARALLEL) benchmarks --toy --benchmark-disable
+
+# An sdist, and a wheel that bundles RocksDB, in dist/.
+wheel: build .venv/dev
+	scripts/wheel
+
+test-wheel: wheel
+	scripts/test-wheel
 
 # It uses the environment of PYTHON, which has torch for CUDA, and adds nothing to it.
 test-gpu:
@@ -44,12 +52,14 @@ lint: build .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	@$(BUILD) -Ccmake.define.SSDTABLE_STRICT=ON
 
-format: .venv/dev
+format: build .venv/dev
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
+	$(BIN)/python -m scripts.reference > docs/api.md
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 build: .venv/built
@@ -75,4 +85,4 @@ system:
 	@touch $@
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist

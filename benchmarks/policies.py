@@ -7,33 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ssdtable import _core
-from ssdtable.nn.lookahead import PREFETCH_DEPTH
+from ssdtable.bench.replay import replay
 
 Trace = Sequence[np.ndarray]
 
 
 def ours(trace: Trace, slots: int, depth: int) -> list[int]:
     """The real directory, with no rows."""
-    directory, misses = _core.Directory(slots), [0] * len(trace)
-    layout = _core.BatchLayout(
-        [_core.TableFeatures("", None, [_core.Feature(0, 0, False)])], 1, 1, True
-    )
-
-    def stage(index: int, purpose: _core.Purpose) -> None:
-        if not 0 <= index < len(trace):
-            return
-        rows = layout.plan(trace[index], np.zeros(1, np.int64), False, False, 1).rows
-        if transfer := directory.find(rows, purpose, 1):
-            directory.place(rows, purpose, len(rows), transfer)
-            directory.complete(transfer)
-            misses[index] += len(transfer.missing)
-
-    for index in range(-depth, len(trace)):
-        if depth:
-            stage(index + depth, _core.Purpose.announce)
-            stage(index + min(depth, PREFETCH_DEPTH), _core.Purpose.prefetch)
-        stage(index, _core.Purpose.lookup)
-    return misses
+    batches = [_core.RowSet.of(np.zeros(len(ids), np.uint16), ids) for ids in trace]
+    return [step.fetched for step in replay(_core.Directory(slots), batches, depth)]
 
 
 def lru(trace: Trace, slots: int) -> list[int]:

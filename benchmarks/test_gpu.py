@@ -15,7 +15,7 @@ from benchmarks.page import at_least, at_most
 from benchmarks.rounds import Samples, interleave
 from benchmarks.scale import TOY
 from benchmarks.warming import load_popular_rows
-from ssdtable import Embedding, Table, _core
+from ssdtable import Embedding, Table, _core, kernels
 from ssdtable.bench.measure import random_reads_per_second, seconds, settle, train
 from ssdtable.cache.devices import synchronize
 from ssdtable.optim import Adagrad
@@ -24,6 +24,7 @@ from ssdtable.optim import Adagrad
 @pytest.fixture(scope="module")
 def gpu(scale, page):
     if torch.cuda.is_available():
+        assert kernels.available(torch.device("cuda", 0))[0] == "cuda", "they were not built"
         page.describe_machine("gpu-machine", f"One {torch.cuda.get_device_name()}, ")
         return torch.device("cuda", torch.cuda.current_device())
     if scale is not TOY:

@@ -11,7 +11,7 @@ from ssdtable.bench.measure import take_steps
 from ssdtable.optim import RowwiseAdagrad
 from ssdtable.store.engines import native, tuning
 
-RECORD_BYTES = 65 * 4  # a row of dim 64, and one float of state
+RECORD_BYTES = 66 * 4  # a row of dim 64, one float of state and its last step
 
 STYLES = {
     "Levels that grow 3-fold (ssdtable's)": {},

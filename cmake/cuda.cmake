@@ -1,20 +1,20 @@
 # _cuda: the GPU kernels. Without it, a GPU runs the plain-torch ones.
 if(SSDTABLE_CUDA)
-  if(EXISTS /usr/local/cuda/bin)
-    set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
+  # Its version comes first, because an old one would fail the whole build at enable_language.
+  find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc PATHS /usr/local/cuda/bin NO_CACHE)
+  if(nvcc)
+    execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner)
+    string(REGEX MATCH "release ([0-9]+)" banner "${banner}")
+    set(nvcc_version ${CMAKE_MATCH_1})
   endif()
-  include(CheckLanguage)
-  check_language(CUDA)
 endif()
 
-if(SSDTABLE_CUDA AND CMAKE_CUDA_COMPILER)
+if(nvcc_version GREATER_EQUAL 12)
+  set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "")
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second includes PTX, for later GPUs
   endif()
   enable_language(CUDA)
-endif()
-
-if(SSDTABLE_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
   add_library(cuda_kernels OBJECT
     csrc/kernels/cuda/gradients.cu
     csrc/kernels/cuda/pool.cu

@@ -75,6 +75,10 @@ def main() -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("--cache", default="400KiB", help="default: %(default)s")
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--admit-after", type=int, metavar="K", help="steps before an id is stored")
+    parser.add_argument(
+        "--expire-after", type=int, metavar="N", help="steps; done after each epoch"
+    )
     arguments = parser.parse_args()
     try:
         ratings = read_ratings(arguments.file)
@@ -86,7 +90,10 @@ def main() -> None:
     print(f"{len(training):,} ratings to train, {len(testing):,} to test")
     print(f"Predicting the mean gives RMSE {baseline:.4f}")
 
-    tables = [ssdtable.Table(name, rows=None, dim=1 + FACTORS) for name in ("user", "item")]
+    tables = [
+        ssdtable.Table(name, rows=None, dim=1 + FACTORS, admit_after=arguments.admit_after)
+        for name in ("user", "item")
+    ]
     optimizer = Adagrad(lr=0.3, initial_accumulator_value=10.0, weight_decay=0.2)
     with ssdtable.EmbeddingTables(
         tables, cache=arguments.cache, optimizer=optimizer, seed=0
@@ -97,6 +104,8 @@ def main() -> None:
                 errors(model, mean, batch).square().sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
+            if arguments.expire_after is not None:
+                model.store.expire(arguments.expire_after)
             with torch.no_grad():
                 missed = torch.cat([errors(model, mean, batch) for batch in batches(testing)])
             print(f"Epoch {epoch}: test RMSE {missed.square().mean().sqrt():.4f}")

@@ -77,7 +77,7 @@ def main() -> None:
     say(f"Rank 0: hit rate {stats(model)[0].hit_rate:.1%}, peak memory {peak:,.0f} MiB")
 
     save(model, extra={"step": steps.stop, "optimizer": optimizer.state_dict()}, keep=2)
-    close(model, commit=False)
+    close(model)
     dist.destroy_process_group()
 
 

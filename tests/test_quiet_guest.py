@@ -61,9 +61,13 @@ def test_the_store_and_the_cli_do_not_even_look_for_the_driver(path):
 def test_no_module_and_no_work_on_the_cpu_starts_cuda_or_sets_a_variable(path):
     code = """
     import json, os, pkgutil, torch
+    from importlib.util import find_spec
+    absent = ("ssdtable.fbgemm", "ssdtable.torchrec") if not find_spec("torchrec") else ()
+    if not absent:
+        import torchrec.distributed  # the variables that it sets are its own
     before = dict(os.environ)
     for found in pkgutil.walk_packages(ssdtable.__path__, "ssdtable."):
-        if not found.name.startswith(("ssdtable.__main__", "ssdtable.fbgemm", "ssdtable.torchrec")):
+        if not found.name.startswith(("ssdtable.__main__", *absent)):
             import_module(found.name)
     with ssdtable.Embedding(5, 2, optimizer=ssdtable.optim.Adam()) as module:
         module(torch.tensor([1])).sum().backward()

@@ -78,14 +78,11 @@ void bind_cpu(nb::module_& m) {
   nb::class_<Arena>(m, "Arena")
       .def(
           "__init__",
-          [](Arena* self, const Array2<uint8_t>& rows, const Array2<float>& state, Dtype dtype) {
+          [](Arena* self, const Array2<uint8_t>& rows, const Array2<float>& state, int64_t dim,
+             Dtype dtype) {
             const Bytes bytes = matrix(rows);
-            new (self) Arena{bytes.data,
-                             state.data(),
-                             bytes.rows,
-                             bytes.columns / element_bytes(dtype),
-                             matrix(state).columns,
-                             dtype};
+            new (self)
+                Arena{bytes.data, state.data(), bytes.rows, dim, matrix(state).columns, dtype};
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
 

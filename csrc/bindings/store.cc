@@ -13,7 +13,9 @@ void bind_store(nb::module_& m) {
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::kFloat32)
       .value("float16", Dtype::kFloat16)
-      .value("bfloat16", Dtype::kBfloat16);
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("int8", Dtype::kInt8)
+      .value("int4", Dtype::kInt4);
   nb::enum_<Distribution>(m, "Distribution")
       .value("constant", Distribution::kConstant)
       .value("uniform", Distribution::kUniform)
@@ -91,13 +93,16 @@ void bind_store(nb::module_& m) {
   m.def(
       "narrow",
       [](Dtype dtype, const Array2<const float>& values, Out rows) {
-        narrow(dtype, values.data(), values.size(), rows.data());
+        const auto from = matrix(values);
+        for (int64_t i = 0; i < from.rows; ++i)
+          narrow(dtype, from[i], from.columns, matrix(rows)[i]);
       },
       WithoutGil());
   m.def(
       "widen",
       [](Dtype dtype, In rows, const Array2<float>& values) {
-        widen(dtype, rows.data(), values.size(), values.data());
+        const auto to = matrix(values);
+        for (int64_t i = 0; i < to.rows; ++i) widen(dtype, matrix(rows)[i], to.columns, to[i]);
       },
       WithoutGil());
 }

@@ -12,7 +12,7 @@
 
 namespace ssdtable {
 
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };  // see also quantized.h
 
 SSDTABLE_PORTABLE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 SSDTABLE_PORTABLE float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
@@ -78,14 +78,12 @@ struct Float16 {
   }
 };
 
-// Calls `body` with a value of the type that `dtype` names.
+// Calls `body` with a value of the floating type that `dtype` names.
 template <class Body>
 SSDTABLE_INLINE auto with_dtype(Dtype dtype, Body&& body) {
   if (dtype == Dtype::kFloat16) return body(Float16{});
   if (dtype == Dtype::kBfloat16) return body(Bfloat16{});
   return body(Float32{});
 }
-
-SSDTABLE_PORTABLE int64_t element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 }  // namespace ssdtable

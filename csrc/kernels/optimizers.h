@@ -1,7 +1,8 @@
 // Optimizer arithmetic, for one element at a time.
 //
 // A row's state is kColumnFields vectors of `dim` floats, then one float if kRowField, in the
-// order of the fields that ssdtable/optim/rules.py names. Each rule gives:
+// order of the fields that ssdtable/optim/rules.py names. Last come the bits of the number of the
+// step that last changed it. Each rule gives:
 //   row(step, mean_square, state)         once a row, if kRowField: a value for all its columns
 //   change(step, g, shared, first, second)  once a column: what to subtract from the weight
 #pragma once
@@ -97,6 +98,11 @@ struct PartialRowwiseAdam {
     return rate * mean;
   }
 };
+
+template <class Rule>
+SSDTABLE_PORTABLE int64_t state_floats(int64_t dim) {
+  return Rule::kColumnFields * dim + Rule::kRowField + 1;
+}
 
 // Calls `body` with a value of the rule that `optimizer` names.
 template <class Body>

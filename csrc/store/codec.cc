@@ -1,6 +1,7 @@
 #include "store/codec.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "common/errors.h"
@@ -8,21 +9,52 @@
 
 namespace ssdtable {
 
-void narrow(Dtype dtype, const float* values, int64_t count, uint8_t* out) {
+namespace {
+
+// A value that is not finite gives a scale that is not, so that the row's reader can tell.
+template <class Q>
+void quantize(const float* values, int64_t dim, uint8_t* out) {
+  float lowest = values[0], highest = values[0], poison = 0;
+  for (int64_t c = 0; c < dim; ++c) {
+    lowest = std::min(lowest, values[c]);
+    highest = std::max(highest, values[c]);
+    poison += values[c] * 0;
+  }
+  const float header[] = {(highest - lowest) / Q::kLargest + poison, lowest};
+  std::memset(out, 0, Q::row_bytes(dim));
+  std::memcpy(out, header, sizeof header);
+  if (!(header[0] > 0 && std::isfinite(header[0]))) return;
+  for (int64_t c = 0; c < dim; ++c) {
+    const int code = std::min(Q::kLargest, int((values[c] - lowest) / header[0] + 0.5f));
+    out[Q::kHeaderBytes + c * Q::kBits / 8] |= code << c * Q::kBits % 8;
+  }
+}
+
+}  // namespace
+
+void narrow(Dtype dtype, const float* values, int64_t dim, uint8_t* out) {
+  if (is_quantized(dtype)) {
+    return with_quantized(dtype, [=]<class Q>(Q) { quantize<Q>(values, dim, out); });
+  }
   with_dtype(dtype, [=]<class T>(T) {
-    for (int64_t i = 0; i < count; ++i) {
-      const typename T::Bits bits = T::nearest(values[i]);
-      std::memcpy(out + i * sizeof bits, &bits, sizeof bits);
+    for (int64_t c = 0; c < dim; ++c) {
+      const typename T::Bits bits = T::nearest(values[c]);
+      std::memcpy(out + c * sizeof bits, &bits, sizeof bits);
     }
   });
 }
 
-void widen(Dtype dtype, const uint8_t* elements, int64_t count, float* out) {
+void widen(Dtype dtype, const uint8_t* row, int64_t dim, float* out) {
+  if (is_quantized(dtype)) {
+    return with_quantized(dtype, [=]<class Q>(Q) {
+      for (int64_t c = 0; c < dim; ++c) out[c] = Q::widen(row, c);
+    });
+  }
   with_dtype(dtype, [=]<class T>(T) {
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t c = 0; c < dim; ++c) {
       typename T::Bits bits;
-      std::memcpy(&bits, elements + i * sizeof bits, sizeof bits);
-      out[i] = T::widen(bits);
+      std::memcpy(&bits, row + c * sizeof bits, sizeof bits);
+      out[c] = T::widen(bits);
     }
   });
 }

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "common/dtype.h"
 #include "common/matrix.h"
+#include "common/quantized.h"
 #include "store/init.h"
 
 namespace ssdtable {
@@ -41,7 +41,7 @@ struct Codec {
   std::vector<float> initial_state;
   std::vector<TableCodec> codecs;
 
-  int64_t row_bytes() const { return dim * element_bytes(dtype); }
+  int64_t row_bytes() const { return ssdtable::row_bytes(dtype, dim); }
 
   void keys(const uint16_t* tables, const int64_t* ids, Bytes out) const;
 
@@ -56,8 +56,8 @@ struct Codec {
   void initial(int64_t first_id, Bytes keys, Bytes values) const;
 };
 
-// Rounds to nearest. `out` need not be aligned.
-void narrow(Dtype dtype, const float* values, int64_t count, uint8_t* out);
-void widen(Dtype dtype, const uint8_t* elements, int64_t count, float* out);
+// One row. It is rounded to nearest, and `out` need not be aligned.
+void narrow(Dtype dtype, const float* values, int64_t dim, uint8_t* out);
+void widen(Dtype dtype, const uint8_t* row, int64_t dim, float* out);
 
 }  // namespace ssdtable

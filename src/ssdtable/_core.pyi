@@ -20,6 +20,8 @@ class Dtype(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
+    int4 = 4
 
 class Distribution(Enum):
     constant = 0
@@ -228,7 +230,7 @@ class TableStep:
 def bytes_of_steps(steps: Sequence[TableStep], /) -> bytes: ...
 
 class Arena:
-    def __init__(self, rows: _Bytes, state: _Floats, dtype: Dtype, /) -> None: ...
+    def __init__(self, rows: _Bytes, state: _Floats, dim: int, dtype: Dtype, /) -> None: ...
 
 def instruction_sets() -> list[str]: ...
 

@@ -19,6 +19,7 @@ def test_load_get_and_export(cli, path, tmp_path):
         {"id": 2, "token": "new york", "row": [0, 4]}
     ]
     assert "no token 'queen'" in cli(*get, "queen", status=1)
+    assert "for ids, pass --ids" in cli(*get, 1, status=1)
     assert "out of range" in cli(*get, -1, status=1)
 
     cli("snapshot", path, "create", "first")

@@ -71,4 +71,4 @@ def test_the_simulation_notices_a_missing_sync(tmp_path, monkeypatch, skipped):
     real = files.sync
     monkeypatch.setattr(files, "sync", lambda path: path.name == skipped or real(path))
     with pytest.raises(OSError, match=r"damaged|is not a store"):
-        cut_everywhere(tmp_path, "native")
+        cut_everywhere(tmp_path, None)

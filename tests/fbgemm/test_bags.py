@@ -162,6 +162,9 @@ def test_weights_are_lazy_and_can_be_set_or_held_still(make):
     out = module(torch.tensor([10**11 + 2]), torch.tensor([0, 1]))
     assert (out.dtype, out.tolist()) == (torch.bfloat16, [[1] * 4])
     assert torch.equal(still.narrow(0, 10**11, 3), before)
+    still[torch.tensor([5, -1])] = 7
+    torch.add(torch.ones(1, 4), 1, out=live[6:7])
+    assert live[torch.tensor([5, 6, 10**11 + 2, 10**12 - 1])][:, 0].tolist() == [7, 2, 1, 7]
     with pytest.raises(IndexError, match="not all in table"):
         live.narrow(0, 10**12 - 1, 2)
 
@@ -190,6 +193,7 @@ def test_bulk_init_and_snapshots(lazy, make):
     module = make(bulk_init_chunk_size=64, lazy_bulk_init_enabled=lazy, table_names=["a", "b"])
     for _ in range(2):
         module.create_rocksdb_hard_link_snapshot()
+    assert module.store.snapshots == ["step-0", "step-0-2"]
     with Store.open(module.store.path, True, snapshot="step-0") as store:
         assert len(stored(store, "a")[0]) == (0 if lazy else 500)
 

@@ -89,6 +89,14 @@ def test_columns_are_chosen_by_name(kind, store, tmp_path, contents):
     assert contents() == dict(zip(TOKENS, half.tolist(), strict=True))
 
 
+def test_an_id_that_pandas_keeps_as_a_range(store, tmp_path, contents):
+    index = {"kind": "range", "name": "id", "start": 5, "stop": 65, "step": 2}
+    metadata = {"pandas": json.dumps({"index_columns": [index], "columns": []})}
+    pq.write_table(pa.table({"v": files.lists(ROWS)}, metadata=metadata), tmp_path / "a.parquet")
+    formats.load(store, "t", tmp_path / "a.parquet")
+    assert contents() == dict(zip(range(5, 65, 2), ROWS.tolist(), strict=True))
+
+
 def test_stored_rows_need_overwrite_or_merge(store, tmp_path, contents):
     np.save(first := tmp_path / "a.npy", ROWS[:4])
     np.save(larger := tmp_path / "larger.npy", ROWS)

@@ -76,6 +76,8 @@ def test_word2vec_and_glove(habit, read):
 @pytest.mark.parametrize("habit", HABITS | DELIMITED)
 def test_csv(habit, read):
     for layout, (data, expected) in LAYOUTS.items():
+        if (habit, layout) == ("titles", "bare tokens"):
+            continue  # refused, since the title could be a token without values
         assert read("a.csv", (HABITS | DELIMITED)[habit](data)) == expected, layout
 
 
@@ -113,6 +115,29 @@ def test_columns_that_could_be_either_are_asked_about(read):
     assert read("a.csv", data, id_column="none")[1] == np.c_[IDS, ROWS].astype("f4").tolist()
     chosen = read("a.csv", data, id_column="0", vector_column="b:d", string_ids=True)
     assert chosen == (NUMBERS, ROWS[:, 1:4].tolist())
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "labels", "rows"),
+    [
+        ("a.csv", b"0,1,2\n0.5,0,1\n0.25,0,2\n", {}, [0, 1], [[0.5, 0, 1], [0.25, 0, 2]]),
+        ("a.csv", b"0,1,2\n7,8,9\n", {"header": True}, [0], [[7, 8, 9]]),
+        ("a.csv", b",Unnamed: 0,a\n5,0,.5\n6,1,.25\n", {}, [5, 6], [[0.5], [0.25]]),
+        (
+            "a.csv",
+            b"a,word,note\n.5,x,\n1,y,\n2,z,hello\n",
+            {},
+            [b"x", b"y", b"z"],
+            [[0.5], [1], [2]],
+        ),
+        ("a.csv", b"# id,a\n1.200000000000000000e+01,.5\n", {}, [12], [[0.5]]),
+        ("a.csv", b"id;v\n1;[0,5 0,25]\n", {}, [1], [[0.5, 0.25]]),
+        ("a.csv", b'id,v\n1,"[0.5,2]"  \n', {}, [1], [[0.5, 2]]),
+        ("a.txt", b"1 2\n1 3\n", {"id_column": "none"}, [0, 1], [[1, 2], [1, 3]]),
+    ],
+)
+def test_what_pandas_and_numpy_write(name, data, options, labels, rows, read):
+    assert read(name, data, **options) == (labels, rows)
 
 
 @settings(max_examples=60)

@@ -45,6 +45,14 @@ def test_a_merge_matches_tokens_and_appends_new_ones(load, contents):
     )
 
 
+def test_a_new_token_takes_no_stored_row(store, load):
+    load([b"a", b"b"])
+    store.grow("t", 4)
+    store.write("t", [2], ROWS[:1])
+    with pytest.raises(ValueError, match="row 2 stored without a token"):
+        load([b"c"], merge=True)
+
+
 def test_tokens_go_with_the_rows_that_they_named(store, load, tmp_path):
     np.save(plain := tmp_path / "a.npy", ROWS)
     load(TOKENS)

@@ -92,7 +92,8 @@ def test_calls_on_different_streams_keep_their_order(gpu, runtime):
 @contextmanager
 def never_synchronising(gpu):
     if gpu.type == "cuda":
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
             yield

@@ -45,7 +45,7 @@ def test_the_model_trains_as_before_within_one_budget(path):
     tables = ours.words, ours.inner["bag"], ours.frozen
     assert list(ssdtable.store_of(ours).tables) == ["words", "inner.bag", "frozen"]
     assert (ours.inner["again"], type(ours.small)) == (ours.words, nn.Embedding)
-    assert (ours.frozen.optimizer, ours.frozen(IDS).dtype) == (None, torch.float16)
+    assert (ours.frozen(IDS).requires_grad, ours.frozen(IDS).dtype) == (False, torch.float16)
     assert 190 * 1024 < sum(table.stats().cache_budget_bytes for table in tables) <= 200 * 1024
     reference = torch.optim.Adagrad(theirs.parameters(), 0.1)
     dense = torch.optim.Adagrad(ssdtable.dense_parameters(ours), 0.1)
@@ -88,7 +88,23 @@ def test_what_cannot_move_stays_with_a_notice(path):
 
 def test_a_weight_on_the_meta_device_is_never_made(path):
     with ssdtable.offload(nn.Embedding(10**12, 64, device="meta"), path, optimizer=None) as table:
-        assert table(IDS).shape == (2, 3, 64)
+        table.write([1], torch.ones(1, 64))
+    with pytest.raises(ValueError, match="has stored rows"):
+        ssdtable.offload(nn.Embedding(10**12, 64, device="meta"), path, optimizer=None)
+    fresh = nn.Embedding(10**12, 64, device="meta")
+    with ssdtable.offload(fresh, path, optimizer=None, overwrite=True) as table:
+        assert table(IDS).max() > 1 > table.read([1]).min()
+
+
+def test_exclusion_weight_hooks_a_flat_buffer_and_unfreezing(path):
+    model = nn.Sequential(*(nn.Embedding(9, 4) for _ in range(3)))
+    nn.utils.vector_to_parameters(torch.randn(108), model.parameters())
+    model[0].requires_grad_(False)
+    model[1].weight.register_hook(torch.neg)
+    with pytest.warns(SsdtableWarning, match='"1" in memory, because it has hooks'):
+        ssdtable.offload(model, path, optimizer=Adagrad(), exclude=["2"])
+    assert list(ssdtable.store_of(model).tables) == ["0"]
+    assert model.requires_grad_(True)[0](IDS).requires_grad
 
 
 def test_a_failure_leaves_the_model_and_no_store(path):

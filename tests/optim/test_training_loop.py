@@ -51,9 +51,12 @@ def accumulation(model, optimizer):
 
 
 def scaling_with_a_skipped_step(model, optimizer):
-    scaler = torch.amp.GradScaler("cpu")
+    # The scaler must be where the gradients are.
+    device = next(model.parameters()).device
+    scaler = torch.amp.GradScaler("cuda" if device.type == "cuda" else "cpu")
     for step in range(6):
-        scaler.scale(loss(model, step % 4) * {1: torch.inf, 3: torch.nan}.get(step, 1)).backward()
+        total = loss(model, step % 4) * {1: torch.inf, 3: torch.nan}.get(step, 1)
+        scaler.scale(total.to(device) if device.type == "cuda" else total).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad(set_to_none=step < 2)
@@ -194,3 +197,16 @@ def test_backward_passes_with_never_a_step_get_a_warning(discarding):
         with pytest.warns(SsdtableWarning, match=r"optimizer\.step\(\)"):
             passes(2)
         passes(40)
+
+
+def test_an_anchor_in_a_dense_optimizer_is_taken_out_or_warned_of():
+    with ssdtable.EmbeddingBag(12, 4, optimizer=SGD()) as bag:
+        model = torch.nn.Sequential(bag, torch.nn.Linear(4, 1))
+        combined = combine(torch.optim.SGD(model.parameters()), bag.optimizer)
+        assert [len(group["params"]) for group in combined.param_groups] == [2, 1]
+        loss(model, 0).backward()
+        torch.optim.SGD(model.parameters()).step()
+        with pytest.warns(SsdtableWarning, match=r"another optimizer holds.*dense_parameters"):
+            loss(model, 0).backward()
+    with ssdtable.Embedding(1, 1, optimizer=None) as frozen, pytest.warns(match="stays frozen"):
+        frozen.requires_grad_(True)

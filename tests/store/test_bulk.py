@@ -174,6 +174,22 @@ def test_peak_memory_follows_chunk_bytes_whatever_the_dim(path, engine, call, di
     assert run_python(MEASURE, path, engine, call, dim, mib) < 16 + 96
 
 
+def test_compaction_after_a_large_load_stays_within_io_memory(path, engine):
+    code = """
+        import sys
+        from ssdtable import Store, Table
+        from tests.support.processes import memory_mib
+        table = Table("t", 150_000, 512)  # 293 MiB
+        with Store.create(sys.argv[1], [table], engine=sys.argv[2], io_memory="32MiB") as store:
+            idle = memory_mib()
+            store.bulk_init(chunk_bytes="4MiB")
+            store.delete("t", range(0, 150_000, 1000))
+            store.compact()
+        print(memory_mib("VmHWM") - idle)
+    """
+    assert run_python(code, path, engine) < 32
+
+
 def test_small_chunks_and_many_small_loads_make_few_files(path, engine):
     code = """
         import json, resource, sys

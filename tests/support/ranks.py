@@ -9,7 +9,8 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
-# Each rank is forked from a server that has imported the slow packages, and done nothing else.
+# On gloo, each rank is forked from a server that has imported the slow packages. CUDA does not
+# survive that.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torchrec.distributed", "pytest"])
 
@@ -36,9 +37,10 @@ def _run(rank, size, folder, backend, function, arguments):
 
 def on_ranks(size, function, *arguments, backend="gloo", check=True):
     """Each rank's result. Without `check`, that may be its error, or "killed"."""
+    context = _context if backend == "gloo" else multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _context.Process(target=_run, args=(rank, size, folder, backend, function, arguments))
+            context.Process(target=_run, args=(rank, size, folder, backend, function, arguments))
             for rank in range(size)
         ]
         try:
@@ -48,7 +50,7 @@ def on_ranks(size, function, *arguments, backend="gloo", check=True):
                 process.join(240)
                 assert process.exitcode is not None, "a rank hangs"
         finally:
-            for process in filter(_context.Process.is_alive, processes):
+            for process in filter(context.Process.is_alive, processes):
                 process.kill()
         files = [Path(folder, str(rank)) for rank in range(size)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else "killed" for file in files]

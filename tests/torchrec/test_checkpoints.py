@@ -190,6 +190,7 @@ def from_a_store(path, source):
         r.Model(where="meta"),
         path,
         "column_wise" if dist.get_world_size() == 2 else None,
+        on_ssd=None,
         source=source,
     )
     tables = r.whole_tables(model)
@@ -208,3 +209,42 @@ def test_a_run_starts_from_a_store_and_merges_back_only_its_stored_rows(ranks, t
         with Store.open(path / "merged", True) as store:
             assert stored(store, "mean")[0].tolist() == [7, 300]
             assert torch.equal(torch.from_numpy(store.read("mean", range(r.ROWS))), rows)
+
+
+def running_again(path):
+    def sharded(rule=EmbOptimType.EXACT_ADAGRAD, **options):
+        params = {"optimizer": rule, "learning_rate": 0.5}
+        return plugin.shard(bags(2**33, 8), path, fused_params=params, cache="1MiB", **options)
+
+    def step(model):
+        batch = features(1001, 3)
+        batch._values = batch.values().int()
+        model(batch).values().sum().backward()
+
+    with pytest.raises(Error, match="max_norm"):
+        plugin.shard(bags(2**33), path, sharding="table_wise", fused_params={"max_norm": 1.0})
+    step(model := sharded())
+    for group in model.fused_optimizer.param_groups:
+        group["lr"] = 0.125
+    plugin.save(model, "first", extra={"step": 1})
+    plugin.close(model)
+    model = sharded()
+    assert plugin.restore(model) == {"step": 1}
+    assert {group["lr"] for group in model.fused_optimizer.param_groups} == {0.125}
+    plugin.close(model)
+    with pytest.raises(Error, match="has snapshots"):
+        sharded(checkpoints=path / "elsewhere")
+    model = sharded(overwrite=True)
+    assert plugin.restore(model) is None
+    plugin.close(model, commit=False)
+    step(model := sharded(EmbOptimType.EXACT_SGD, reset_state=True))
+    plugin.restore(model, "first")
+    step(model)
+    plugin.close(model, commit=False)
+
+
+def test_running_again_with_other_settings_and_int32_ids(ranks, path):
+    ranks(2, running_again, path)
+    plugin.merge(path, path / "merged")
+    with Store.open(path / "merged", True) as store:
+        assert stored(store, "t0")[0].tolist() == [1001]

@@ -98,7 +98,7 @@ void Kernels::update(const Arena& arena, const Transposed& plan, const float* gr
                      const std::vector<TableStep>& steps, int threads) const {
   SSDTABLE_CHECK(std::ssize(steps) == plan.rows.tables());
   with_optimizer(optimizer, [&]<class Rule>(Rule) {
-    SSDTABLE_CHECK(arena.state_floats == Rule::kColumnFields * arena.dim + Rule::kRowField);
+    SSDTABLE_CHECK(arena.state_floats == state_floats<Rule>(arena.dim));
   });
   const Terms terms =
       fused ? terms_of(plan, gradient, scales) : Terms{nullptr, nullptr, nullptr, gradient};

@@ -5,10 +5,11 @@
 
 #include "kernels/cpu/gradients.h"
 #include "kernels/cpu/pool.h"
+#include "kernels/cpu/quantized.h"
 #include "kernels/cpu/update.h"
 
 namespace ssdtable::cpu {
 
-const InstructionSet SSDTABLE_KERNELS{pool, weight_gradients, sum_gradients, update};
+const InstructionSet SSDTABLE_KERNELS{pool_any, weight_gradients, sum_gradients, update};
 
 }  // namespace ssdtable::cpu

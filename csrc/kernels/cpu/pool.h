@@ -11,31 +11,34 @@ constexpr int64_t kEntriesAhead = 16;
 
 // Calls body(bag, row_of), where row_of(k) is entry k's row, with those rows already on their way
 // from memory.
-template <class T, class Body>
-SSDTABLE_PORTABLE void for_each_bag(const Arena arena, const Bags bags, int64_t begin, int64_t end,
-                                    Body body) {
-  using Bits = typename T::Bits;
+template <class Bits, class Body>
+SSDTABLE_PORTABLE void for_each_bag(const Arena arena, int64_t width, const Bags bags,
+                                    int64_t begin, int64_t end, Body body) {
   const auto row_of = [=](int64_t k) {
-    return static_cast<const Bits*>(arena.rows) + bags.slots[bags.rows[k]] * arena.dim;
+    return static_cast<const Bits*>(arena.rows) + bags.slots[bags.rows[k]] * width;
   };
   const int64_t last = bags.offsets[end];
   int64_t fetched = bags.offsets[begin];
   for (int64_t bag = begin; bag < end; ++bag) {
     for (; fetched < last && fetched < bags.offsets[bag + 1] + kEntriesAhead; ++fetched) {
-      prefetch(row_of(fetched), arena.dim * sizeof(Bits));
+      prefetch(row_of(fetched), width * sizeof(Bits));
     }
     body(bag, row_of);
   }
 }
 
+SSDTABLE_PORTABLE void divide(const Bags bags, int64_t bag, int64_t dim, float* pooled) {
+  const float divisor = bags.divisors ? bags.divisors[bag] : 1;
+  if (divisor == 1) return;
+  for (int64_t c = 0; c < dim; ++c) pooled[c] /= divisor;
+}
+
 void pool(const Arena& arena, const Bags& bags, int64_t begin, int64_t end, float* out) {
   with_dtype(arena.dtype, [=, dim = arena.dim]<class T>(T) {
-    for_each_bag<T>(arena, bags, begin, end, [=](int64_t bag, auto row_of) {
+    for_each_bag<typename T::Bits>(arena, dim, bags, begin, end, [=](int64_t bag, auto row_of) {
       float* const pooled = out + bags.targets[bag];
       weighted_sum<T>(row_of, bags.weights, bags.offsets[bag], bags.offsets[bag + 1], dim, pooled);
-      const float divisor = bags.divisors ? bags.divisors[bag] : 1;
-      if (divisor == 1) return;
-      for (int64_t c = 0; c < dim; ++c) pooled[c] /= divisor;
+      divide(bags, bag, dim, pooled);
     });
   });
 }
@@ -43,7 +46,7 @@ void pool(const Arena& arena, const Bags& bags, int64_t begin, int64_t end, floa
 void weight_gradients(const Arena& arena, const Bags& bags, const float* gradient, int64_t begin,
                       int64_t end, float* out) {
   with_dtype(arena.dtype, [=, dim = arena.dim]<class T>(T) {
-    for_each_bag<T>(arena, bags, begin, end, [=](int64_t bag, auto row_of) {
+    for_each_bag<typename T::Bits>(arena, dim, bags, begin, end, [=](int64_t bag, auto row_of) {
       const float divisor = bags.divisors ? bags.divisors[bag] : 1;
       for (int64_t k = bags.offsets[bag]; k < bags.offsets[bag + 1]; ++k) {
         out[k] = dot<T>(row_of(k), gradient + bags.targets[bag], dim) / divisor;

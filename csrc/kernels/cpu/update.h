@@ -22,6 +22,7 @@ SSDTABLE_PORTABLE void update_row(const TableStep step, int64_t id, int64_t dim,
     const float mean_square = dot<Float32>(g, g, dim) / float(dim);
     shared = Rule::row(step, mean_square, state[Rule::kColumnFields * dim]);
   }
+  state[state_floats<Rule>(dim) - 1] = float_of(uint32_t(step.number));
   const uint32_t noise = step.row_noise(id);
 #pragma GCC ivdep
   for (int64_t c = 0; c < dim; ++c) {

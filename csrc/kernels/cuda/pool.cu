@@ -1,4 +1,5 @@
 // Pooling, and the gradient of its per-sample weights. A team takes a bag.
+#include "common/quantized.h"
 #include "kernels/cuda/vector.h"
 
 namespace ssdtable::cuda {
@@ -28,6 +29,37 @@ struct Pool {
           for (float& element : sum.at) element /= bags.divisors[bag];
         }
         store(pooled + column, sum);
+      });
+    });
+  }
+};
+
+// N divides the codes of a word, so one load has them all.
+template <class Q, int N>
+struct PoolQuantized {
+  Arena arena;
+  Bags bags;
+  float* out;
+
+  SSDTABLE_DEVICE void operator()(Team team, int64_t bag) const {
+    const auto* const rows = static_cast<const uint8_t*>(arena.rows);
+    team.each([&](int lane) {
+      for_columns<N>(team, lane, arena.dim, [&](int column) {
+        Vector<float, N> sum{};
+        float lowest = 0;
+        for (int64_t k = bags.offsets[bag]; k < bags.offsets[bag + 1]; ++k) {
+          const uint8_t* const row = rows + bags.slots[bags.rows[k]] * Q::row_bytes(arena.dim);
+          const float weight = bags.weights ? bags.weights[k] : 1.0f;
+          const float scale = Q::scale(row) * weight;
+          const uint32_t codes = Q::codes(row, column);
+          lowest += Q::lowest(row) * weight;
+          SSDTABLE_UNROLL
+          for (int i = 0; i < N; ++i)
+            sum.at[i] += float(codes >> i * Q::kBits & Q::kLargest) * scale;
+        }
+        const float divisor = bags.divisors ? bags.divisors[bag] : 1.0f;
+        for (float& element : sum.at) element = (element + lowest) / divisor;
+        store(out + bags.targets[bag] + column, sum);
       });
     });
   }
@@ -69,7 +101,13 @@ void over_bags(Queue queue, const Arena& arena, int64_t count, Rest... rest) {
 }  // namespace
 
 void pool(Queue queue, const Arena& arena, const Bags& bags, int64_t count, float* out) {
-  over_bags<Pool>(queue, arena, count, bags, out);
+  if (!is_quantized(arena.dtype)) return over_bags<Pool>(queue, arena, count, bags, out);
+  with_quantized(arena.dtype, [&](auto type) {
+    with_width(arena.dim, [&](auto width, int lanes) {
+      using Body = PoolQuantized<decltype(type), decltype(width)::value>;
+      launch(queue, count, lanes, Body{arena, bags, out});
+    });
+  });
 }
 
 void weight_gradients(Queue queue, const Arena& arena, const Bags& bags, int64_t count,

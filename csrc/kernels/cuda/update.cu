@@ -39,6 +39,7 @@ struct UpdateRows {
 
     const uint32_t noise = step.row_noise(of.ids[r]);
     team.each([&](int lane) {
+      if (lane == 0) state[arena.state_floats - 1] = float_of(uint32_t(step.number));
       for_columns<N>(team, lane, dim, [&](int column) {
         auto weights = load_aligned<N>(row + column);
         const auto g = gradient(column, weights);
@@ -65,7 +66,7 @@ void update(Queue queue, const Arena& arena, const Steps& steps, const float* su
   with_dtype(arena.dtype, [&](auto type) {
     with_optimizer(steps.optimizer, [&](auto rule) {
       using Rule = decltype(rule);
-      SSDTABLE_CHECK(arena.state_floats == Rule::kColumnFields * arena.dim + Rule::kRowField);
+      SSDTABLE_CHECK(arena.state_floats == state_floats<Rule>(arena.dim));
       with_width(arena.dim, [&](auto width, int lanes) {
         using Body = UpdateRows<decltype(type), Rule, decltype(width)::value>;
         launch(queue, steps.rows, lanes, Body{arena, steps, sums});

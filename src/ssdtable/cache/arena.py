@@ -12,7 +12,7 @@ from ssdtable import _core
 from ssdtable._arguments import INT64_MAX
 from ssdtable.store.arrays import Bytes, Indices
 from ssdtable.store.codec import Records
-from ssdtable.store.table import Table
+from ssdtable.store.table import QUANTIZED, Table
 
 _CACHE_LINE_BYTES = 64
 
@@ -20,7 +20,10 @@ _CACHE_LINE_BYTES = 64
 class Arena(Protocol):
     """Slots for rows of one width."""
 
-    rows: Tensor  #: `[slots, dim]`, in the tables' dtype
+    shape: Table  #: of its rows
+    rows: (
+        Tensor  #: `[slots, dim]` in the tables' dtype, or `[slots, row_bytes]` if that is quantised
+    )
     state: Tensor  #: `[slots, state_floats]`
     most_sent_bytes: int  #: in one `send`, unless it is of one row
 
@@ -45,14 +48,15 @@ class HostArena:
     most_sent_bytes = INT64_MAX
 
     def __init__(self, slots: int, shape: Table, state_floats: int) -> None:
+        self.shape = shape
         self._host = Records(
             _aligned(slots * shape.row_bytes).reshape(slots, shape.row_bytes),
             _aligned(slots * state_floats * 4).view(np.float32).reshape(slots, state_floats),
         )
         with torch.inference_mode(False):
-            self.rows = torch.from_numpy(self._host.rows).view(getattr(torch, shape.dtype))
+            self.rows = torch.from_numpy(self._host.rows).view(element_dtype(shape))
             self.state = torch.from_numpy(self._host.state)
-        self.native = _core.Arena(*self._host, _core.Dtype[shape.dtype])
+        self.native = _core.Arena(*self._host, shape.dim, _core.Dtype[shape.dtype])
 
     def follow_stream(self) -> None:
         pass
@@ -66,6 +70,10 @@ class HostArena:
     def scatter(self, slots: Indices, records: Records) -> None:
         self._host.rows[slots] = records.rows
         self._host.state[slots] = records.state
+
+
+def element_dtype(shape: Table) -> torch.dtype:
+    return torch.uint8 if shape.dtype in QUANTIZED else getattr(torch, shape.dtype)
 
 
 def _aligned(size: int) -> Bytes:

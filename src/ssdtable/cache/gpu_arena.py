@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssdtable.cache.arena import element_dtype
 from ssdtable.cache.devices import runtime
 from ssdtable.cache.link import Link
 from ssdtable.store.arrays import Bytes, Indices, pieces
@@ -34,14 +35,17 @@ class GpuArena:
     def __init__(
         self, slots: int, shape: Table, state_floats: int, link: Link, copier: Copier
     ) -> None:
+        self.shape = shape
         self._link = link
         self._copier = copier
         self._widths = shape.row_bytes, 4 * state_floats
         self.most_sent_bytes = link.piece_bytes
-        dtype, device = getattr(torch, shape.dtype), link.device
+        dtype, device = element_dtype(shape), link.device
         # Tensors made in inference mode could not be changed outside it.
         with torch.inference_mode(False), runtime().device(device):
-            self.rows = torch.empty(slots, shape.dim, dtype=dtype, device=device)
+            self.rows = torch.empty(
+                slots, shape.row_bytes // dtype.itemsize, dtype=dtype, device=device
+            )
             self.state = torch.empty(slots, state_floats, dtype=torch.float32, device=device)
             self._parts = [t.view(torch.uint8) for t in (self.rows, self.state) if t.numel()]
             self._stream = runtime().current_stream()

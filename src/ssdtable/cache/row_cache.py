@@ -26,6 +26,7 @@ from ssdtable._core import Purpose, RowSet
 from ssdtable.cache.arena import Arena, MakeArena
 from ssdtable.cache.outbox import Outbox
 from ssdtable.cache.tiers import Fetched, HostTier, StoreTier, Traffic
+from ssdtable.cache.tracing import traced
 from ssdtable.errors import SsdtableWarning, StorageError
 from ssdtable.store import arrays
 from ssdtable.store.codec import Addresses, Codec, Records
@@ -202,7 +203,8 @@ class RowCache:
 
     def _wait(self, read: Callable[[], Fetched]) -> Records:
         start = time.perf_counter()
-        records, computed, from_host = read()
+        with traced("read"):
+            records, computed, from_host = read()
         traffic = self.traffic
         traffic.read_wait_seconds += time.perf_counter() - start
         traffic.rows_read += len(records.rows) - computed - from_host

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from ssdtable._arguments import integer
 from ssdtable._sizes import format_size
 from ssdtable.cli.display import status_line
 from ssdtable.store.store import Store
@@ -11,6 +12,9 @@ def run(arguments: Namespace) -> int:
     with Store.open(arguments.store) as store, status_line() as announce:
         announce("Compacting")
         before = _size(store)
+        if arguments.expire_after is not None:
+            steps = integer("--expire-after", arguments.expire_after, 1)
+            print(f"Expired {store.expire(steps):,} rows.")
         store.compact()
         after, snapshots = _size(store), store.snapshots
     print(f"Compacted {before} to {after}.")

@@ -36,6 +36,8 @@ def run(arguments: Namespace) -> int:
     if device != devices.CPU:
         print(f"GPU: {_gpu(device)}")
     backend = kernels.available(device)[0]
+    if backend == "reference":
+        print("\nOnly the reference kernels run there, so this checks no more than that they do.")
     print(f"\nThe {backend} kernels on {device}, against the reference:", flush=True)
     verdicts = dict(differences(device, backend))
     for name, differs in verdicts.items():

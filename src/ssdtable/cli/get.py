@@ -22,6 +22,9 @@ def run(arguments: Namespace) -> int:
         ids = [_id(name, w, named) if at < 0 else at for w, at in zip(words, found, strict=True)]
         rows = store.read(name, ids)
         tokens = store.tokens_of(name, ids) if named else [None] * len(ids)
+    for word, at, token in zip(words, found, tokens, strict=True):
+        if at < 0 and not arguments.ids and token and token.isdecimal():
+            raise NotFoundError(f'table "{name}" has no token {word!r}; for ids, pass --ids')
     if arguments.json:
         listed = zip(ids, tokens, rows.tolist(), strict=True)
         print_json([dict(zip(("id", "token", "row"), each, strict=True)) for each in listed])

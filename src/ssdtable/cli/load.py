@@ -8,8 +8,8 @@ from ssdtable.cli.opening import opened_or_created
 from ssdtable.formats import load
 
 _PASSED_ON = (
-    "format", "tensor", "id_column", "vector_column", "string_ids", "dtype", "chunk_bytes",
-    "overwrite", "merge", "resume",
+    "format", "tensor", "id_column", "vector_column", "string_ids", "header", "dtype",
+    "chunk_bytes", "overwrite", "merge", "resume",
 )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """The commands and their flags. Each command's `run` is in the module of its name."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from importlib.metadata import version
 
 _OPTIMIZERS = ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "PartialRowwiseAdam")
@@ -19,7 +19,9 @@ def build_parser() -> ArgumentParser:
         ("get", "print rows, by id or token", _get),
         ("info", "describe a store's last commit", _info),
         ("verify", "read every checksum of the last commit and the snapshots", _store),
-        ("compact", "rewrite the store without its outdated rows", _store),
+        ("compact", "rewrite the store without its outdated rows", _compact),
+        ("publish", "make or update a read-only store for serving", _publish),
+        ("plan", "replay your ids, to size the cache and the disk", _plan),
         ("snapshot", "list, create, restore, delete or copy snapshots", _snapshot),
         ("doctor", "check the install, a disk and every kernel on a device", _doctor),
         ("bench", "measure this disk and device, in a temporary store", _bench),
@@ -79,6 +81,11 @@ def _load(command: ArgumentParser) -> None:
     add("--id-column", metavar="C", help="a name, a number from 0, or none; by default id")
     add("--vector-column", metavar="C", help="in a CSV, also FIRST:LAST")
     add("--string-ids", action="store_true", help="keep ids as tokens even if they are integers")
+    add(
+        "--header",
+        action=BooleanOptionalAction,
+        help="whether a CSV has one; by default as it seems",
+    )
     add("--dtype", metavar="D", help="of a new table: float32, float16 or bfloat16")
     _bulk(command)
     stored = command.add_mutually_exclusive_group().add_argument
@@ -109,6 +116,37 @@ def _info(command: ArgumentParser) -> None:
     _store(command)
     _json(command)
     command.add_argument("--count", action="store_true", help="read all rows, to count them")
+
+
+def _compact(command: ArgumentParser) -> None:
+    _store(command)
+    note = "first drop the rows that the last N steps have not updated"
+    command.add_argument("--expire-after", type=int, metavar="N", help=note)
+
+
+def _publish(command: ArgumentParser) -> None:
+    add = command.add_argument
+    _store(command)
+    add("destination", metavar="DEST", help="a new folder, or an earlier DEST")
+    add("--dtype", metavar="D", help="such as float16, int8 or int4; by default as it is")
+    add("--snapshot", metavar="S", help="in place of the last commit")
+
+
+def _plan(command: ArgumentParser) -> None:
+    add, default = command.add_argument, " (default: %(default)s)"
+    add("ids", metavar="IDS", help="npy, Parquet, CSV or a Criteo log")
+    add("--dim", type=int, required=True, metavar="D")
+    add("--batch-size", type=int, default=2048, metavar="N", help="samples a step" + default)
+    add("--columns", nargs="+", metavar="C", help="names, or numbers from 0; by default all of ids")
+    add("--samples", type=int, default=10**6, metavar="N", help="to read at most" + default)
+    add("--cache", nargs="+", metavar="SIZE", help="by default from one batch to every row")
+    add("--dtype", default="float32", metavar="D", help=default)
+    add("--optimizer", default="RowwiseAdagrad", choices=_OPTIMIZERS, help=default)
+    add("--lookahead", type=int, default=8, metavar="N", help="batches" + default)
+    add("--steps-per-second", type=float, default=10, metavar="R", help=default)
+    add("--write-ratio", type=float, default=5, metavar="R", help="for compaction" + default)
+    add("--plot", metavar="OUT.png", help="draw the curves")
+    _json(command)
 
 
 def _snapshot(command: ArgumentParser) -> None:

@@ -201,10 +201,10 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         self.tables.close()
 
     def create_rocksdb_hard_link_snapshot(self) -> None:
-        """Takes the snapshot "step-N", in place of any of that name."""
-        if (name := f"step-{self.step}") in self.store.snapshots:
-            self.store.delete_snapshot(name)
-        self.store.snapshot(name)
+        """Takes the snapshot "step-N" or, if that is taken, "step-N-2" and so on."""
+        name, taken = f"step-{self.step}", self.store.snapshots
+        names = [name, *(f"{name}-{count + 2}" for count in range(len(taken)))]
+        self.store.snapshot(next(each for each in names if each not in taken))
 
     def set_learning_rate(self, lr: float) -> None:
         for group in self._rule.param_groups:

@@ -12,6 +12,8 @@ from ssdtable.nn.window import Window
 class Weights(Window):
     """With the calls of FBGEMM's `PartiallyMaterializedTensor`, and of the object that it wraps."""
 
+    is_virtual = False
+
     @property
     def wrapped(self) -> Weights:
         return self

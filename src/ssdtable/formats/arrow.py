@@ -103,12 +103,21 @@ def _label_kind(path: Path, field: pa.Field, choices: Choices) -> str:
     raise bad(path, f"{problem}; choose another with --id-column, or none")
 
 
+def _range_indexes(schema: pa.Schema) -> dict[str, tuple[int, int]]:
+    """pandas keeps an evenly spaced index as its start and step, in no column."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    ranges = [each for each in indexes if isinstance(each, dict) and each.get("name")]
+    return {str(each["name"]): (each["start"], each["step"]) for each in ranges}
+
+
 def _source(
     path: Path, choices: Choices, schema: pa.Schema, rows: int | None, batches: _Batches
 ) -> Source:
     vector = _vector_field(path, schema, choices.vector_column)
-    index = id_column(path, schema.names, choices.id_column)
-    label = None if index is None else schema.field(index)
+    spaced = _range_indexes(schema)
+    fields = [*schema, *(pa.field(name, pa.int64()) for name in spaced)]
+    index = id_column(path, [field.name for field in fields], choices.id_column)
+    label = None if index is None else fields[index]
     kind = label and _label_kind(path, label, choices)
     element = _element(vector.type)
     first = next((batch.column(0) for batch in batches([vector.name], 1) if len(batch)), None)
@@ -120,7 +129,12 @@ def _source(
 
     def chunks() -> Iterator[Chunk]:
         done = 0
-        for batch in batches([vector.name, *([label.name] if label else [])], rows_per_chunk(dim)):
+        names = [vector.name, *([label.name] if label and label.name not in spaced else [])]
+        for batch in batches(names, rows_per_chunk(dim)):
+            if label and label.name in spaced:
+                start, step = spaced[label.name]
+                ids = pa.array(start + step * np.arange(done, done + len(batch)))
+                batch = batch.append_column(label, ids)
             labels = label and _labels(path, batch.column(label.name), done, kind == "tokens")
             yield Chunk(labels, _rows(path, batch.column(vector.name), done, dim))
             done += len(batch)

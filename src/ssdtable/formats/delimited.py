@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,11 +17,12 @@ from numpy.typing import NDArray
 from ssdtable._arguments import INT64_MIN
 from ssdtable._sizes import KIB
 from ssdtable.formats import text
-from ssdtable.formats.columns import ID, Columns, list_items, work_out
+from ssdtable.formats.columns import Columns, integer_id, list_items, work_out
 from ssdtable.formats.source import Choices, Chunk, Labels, Source, bad
 
 _CHUNK_CHARACTERS = 512 * KIB  # as Python's strings, cells take several times their length
 _SAMPLE_ROWS = 1000
+_AFTER_QUOTE = re.compile(r'" +(\r?\n?)\Z')  # trailing spaces, which a strict reader refuses
 
 
 class _Dialect(NamedTuple):
@@ -28,8 +30,8 @@ class _Dialect(NamedTuple):
     quoting: int
     skipinitialspace: bool
 
-    def reader(self, lines: Iterable[str]) -> Any:
-        return csv.reader(lines, **self._asdict())
+    def reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        return csv.reader(lines, strict=strict, **self._asdict())
 
 
 def _decoded(file: IO[bytes]) -> io.TextIOWrapper:
@@ -83,34 +85,52 @@ def open_delimited(path: Path, choices: Choices) -> Source:
     return Source(path, rows, dim, partial(_chunks, path, dialect, columns, dim), kind, note=note)
 
 
+def cells(path: Path) -> tuple[list[list[str]], Iterator[tuple[int, list[str]]]]:
+    """Any such file's first rows, and all of them with their lines. Blank ones are left out."""
+    data, _ = text.sample(path)
+    dialect = _dialect(data)
+    rows = ((line, row) for line, row in _rows(path, dialect) if any(map(str.strip, row)))
+    return _sample_rows(data, dialect), rows
+
+
+def _rows(path: Path, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
+    """Each with its first line. Read leniently, a stray quote would swallow the rows after it."""
+    with _decoded(text.opened(path)) as file:
+        reader, line = dialect.reader(_lines(path, file), strict=True), 1
+        try:
+            for row in reader:
+                yield line, row
+                line = reader.line_num + 1
+        except csv.Error as error:
+            problem = f"a quote is stray or not closed, or a cell is too long ({error})"
+            raise bad(path, problem, f"line {line}") from None
+
+
 def _lines(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, text.MAX_LINE_BYTES), ""), 1):
         if len(line) == text.MAX_LINE_BYTES:
             raise text.too_long(path, number)
-        yield line
+        yield _AFTER_QUOTE.sub(r'"\1', line) if '" ' in line[-80:] else line
 
 
 def _records(path: Path, dialect: _Dialect, columns: Columns) -> Iterator[tuple[int, list[str]]]:
-    """The rows of data, each with its last line."""
-    width, gap = len(columns.names), None
+    """The rows of data."""
+    width, gap, seen = len(columns.names), None, 0
     needed = 1 + max(*columns.vector, columns.label or 0)
-    with _decoded(text.opened(path)) as file:
-        reader, seen = dialect.reader(_lines(path, file)), 0
-        for row in reader:
-            place = f"line {reader.line_num}"
-            if not any(map(str.strip, row)):
-                # Without ids it may be a row of nulls, and skipping it would renumber the rest.
-                if len(row) > 1 and columns.label is None and seen >= columns.skipped:
-                    gap = gap or place
-            elif (seen := seen + 1) > columns.skipped:
-                if gap:
-                    raise bad(path, "all its values are empty; delete it, or fill it in", gap)
-                if len(row) < needed or (len(row) != width and _is_ragged(row, width, columns)):
-                    raise bad(path, f"it has {len(row)} cells, not {width}", place)
-                yield reader.line_num, row
+    for line, row in _rows(path, dialect):
+        if not any(map(str.strip, row)):
+            # Without ids it may be a row of nulls, and skipping it would renumber the rest.
+            if len(row) > 1 and columns.label is None and seen >= columns.skipped:
+                gap = gap or line
+        elif (seen := seen + 1) > columns.skipped:
+            if gap:
+                raise bad(path, "all its values are empty; delete it, or fill it in", f"line {gap}")
+            if len(row) < needed or (len(row) != width and _is_ragged(row, width)):
+                raise bad(path, f"it has {len(row)} cells, not {width}", f"line {line}")
+            yield line, row
 
 
-def _is_ragged(row: list[str], width: int, columns: Columns) -> bool:
+def _is_ragged(row: list[str], width: int) -> bool:
     """Not for a delimiter more or less at the end."""
     return any(map(str.strip, row[width:])) or len(row) < width - 1
 
@@ -165,10 +185,10 @@ def _labels(path: Path, cells: Sequence[str], lines: Sequence[int], tokens: bool
         if not cell:
             problem = "the id is empty"
         elif tokens and "\n" in cell:
-            problem = "the token holds a newline, as when a quote is not closed"
+            problem = "the token holds a newline; close its quote, or choose another --id-column"
         elif not tokens:
-            if (match := ID.fullmatch(cell.strip())) and INT64_MIN <= int(match[1]) < 2**64:
-                ids.append(int(match[1]) % 2**64)
+            if (number := integer_id(cell.strip())) is not None and INT64_MIN <= number < 2**64:
+                ids.append(number % 2**64)
             else:
                 problem = f'the id "{cell:.40}" is not a 64-bit integer; try --string-ids'
         if problem:

@@ -4,6 +4,7 @@ import gzip
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -63,7 +64,12 @@ def export(
         rows = _Rows(database, stored, dense, progress)
         with _whole_or_not_at_all(target) as file:
             chosen.write(
-                file, Contents(stored.table, rows.chunks, rows.tokens if stored.tokens else None)
+                file,
+                Contents(
+                    replace(stored.table, dtype=stored.table._float_dtype),
+                    rows.chunks,
+                    rows.tokens if stored.tokens else None,
+                ),
             )
     return rows.count
 

@@ -41,6 +41,7 @@ def load(
     id_column: str | None = None,
     vector_column: str | None = None,
     string_ids: bool = False,
+    header: bool | None = None,
     dtype: str | None = None,
     chunk_bytes: Size = CHUNK_BYTES,
     overwrite: bool = False,
@@ -57,6 +58,7 @@ def load(
         id_column: By default the one named id. With "none", rows are numbered in file order.
         vector_column: By default the only one of lists or, in a CSV, all those of numbers.
         string_ids: Keeps ids as tokens even if they are integers.
+        header: Whether a CSV's first row names its columns; by default as it seems.
         dtype: Of a new table; by default the input's if that is 16-bit, and otherwise float32.
         chunk_bytes: Bounds the memory for rows in flight.
         overwrite: Replaces all of a table's rows and tokens. Stored rows need this or `merge`.
@@ -67,7 +69,7 @@ def load(
     check_callback(progress)
     if overwrite and merge:
         raise InvalidValueError("overwrite and merge exclude each other; choose one")
-    choices = Choices(tensor, id_column, vector_column, string_ids)
+    choices = Choices(tensor, id_column, vector_column, string_ids, header)
     sources = reading.open_sources(files, format, choices)
     database = checked_store(store)._database
     with database.using(write=True):
@@ -147,7 +149,7 @@ class _Task:
         if isinstance(labels, list):
             return max(0, rows - loader.count), f"no room in {where}; --overwrite grows it"
         at = int(np.flatnonzero((labels < 0) | (labels >= rows))[0])
-        return at, f"id {labels[at]}, which is out of range for {where}"
+        return at, f"id {labels[at]}, which is out of range for {where}; Store.grow raises those"
 
     def _rows(self, needed: int, bound: bool) -> int | None:
         """The table's size afterwards."""

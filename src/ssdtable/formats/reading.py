@@ -33,13 +33,16 @@ def read(
     id_column: str | None = None,
     vector_column: str | None = None,
     string_ids: bool = False,
+    header: bool | None = None,
 ) -> Iterator[tuple[Labels, NDArray[Any]]]:
     """Chunks of `(ids, rows)`, as `Store.bulk_load` takes them. The arguments are as for `load`.
 
     `ids` is an int64 array, or a list of tokens as bytes. `rows` is `[n, dim]`, in the file's
     precision, and its values have not been checked.
     """
-    sources = open_sources(files, format, Choices(tensor, id_column, vector_column, string_ids))
+    sources = open_sources(
+        files, format, Choices(tensor, id_column, vector_column, string_ids, header)
+    )
     return ((labels, chunk.rows) for _, _, labels, chunk in chunks(sources))
 
 
@@ -49,7 +52,7 @@ def open_sources(files: Paths, format: str | None, choices: Choices) -> list[Sou
     if not isinstance(given, Iterable):
         raise InvalidTypeError(f"files must be a path or a list of paths, not {files!r}")
     name = None if format is None else one_of("format", str(format).lower(), FORMATS)
-    paths = list(map(_absolute, given))
+    paths = list(map(absolute, given))
     parts = [part for path in paths for part in _parts(path, name)]
     sources = [source for part in parts if (source := _open(*part, choices)).rows]
     if not sources:
@@ -64,7 +67,7 @@ def open_sources(files: Paths, format: str | None, choices: Choices) -> list[Sou
     return sources
 
 
-def _absolute(path: PathLike) -> Path:
+def absolute(path: PathLike) -> Path:
     """A link keeps its name, and so its extension, as in the Hugging Face cache."""
     resolved = checked_path(path)
     return resolved if resolved.is_dir() else checked_path(Path(path).parent) / Path(path).name

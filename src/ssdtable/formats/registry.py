@@ -43,11 +43,15 @@ FORMATS = {
     "torch": Format("pytorch", "open_torch", (".pt", ".pth", ".ckpt"), _TENSORS),
     "parquet": Format("arrow", "open_parquet", (".parquet", ".pq"), _COLUMNS, "stored"),
     "arrow": Format("arrow", "open_arrow", (".arrow", ".arrows", ".feather", ".ipc"), _COLUMNS),
-    "text": Format("word2vec", "open_text", (".txt", ".vec"), ("string_ids",), "stored", True),
+    "text": Format(
+        "word2vec", "open_text", (".txt", ".vec"), ("id_column", "string_ids"), "stored", True
+    ),
     "word2vec": Format("word2vec", "open_word2vec", (), ("string_ids",), "stored", True),
     "glove": Format("word2vec", "open_glove", (), ("string_ids",), gzips=True),
     "word2vec-binary": Format("word2vec", "open_binary", (".bin",), ("string_ids",), gzips=True),
-    "csv": Format("delimited", "open_delimited", (".csv", ".tsv"), _COLUMNS, gzips=True),
+    "csv": Format(
+        "delimited", "open_delimited", (".csv", ".tsv"), (*_COLUMNS, "header"), gzips=True
+    ),
     "fvecs": Format("vecs", "open_fvecs", (".fvecs",)),
     "bvecs": Format("vecs", "open_bvecs", (".bvecs",)),
     "fbin": Format("vecs", "open_fbin", (".fbin",)),

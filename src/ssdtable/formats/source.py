@@ -31,6 +31,7 @@ class Choices:
     id_column: str | None = None
     vector_column: str | None = None
     string_ids: bool = False
+    header: bool | None = None
 
 
 class Chunk(NamedTuple):

@@ -17,11 +17,12 @@ from ssdtable import _core
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidValueError
 from ssdtable.formats import text
-from ssdtable.formats.source import Choices, Chunk, Contents, Source, bad, check_shape
-from ssdtable.store.arrays import Ids
+from ssdtable.formats.source import NO_COLUMN, Choices, Chunk, Contents, Source, bad, check_shape
+from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.tokens import MAX_TOKEN_BYTES
 
 _HEADER = re.compile(rb"\s*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*(?:\n|\r|\Z)")
+_ODD = re.compile("[\0-\x1f\udc80-\udcff]")  # a control byte, or one that is not UTF-8
 _BLOCK_BYTES = 1 * MIB
 _PARSERS = 4
 _MOST_GZIP_RATIO = 1032
@@ -64,7 +65,10 @@ def open_text(path: Path, choices: Choices, header: bool | None = None) -> Sourc
     """`header` is None to tell from the file, which may then also be of numbers alone."""
     data, share = text.sample(path)
     newline = b"\n" if b"\n" in data else b"\r"
-    found = _HEADER.match(data) if header is not False else None
+    if choices.id_column not in (None, "0", NO_COLUMN):
+        raise bad(path, "in this format --id-column is 0, for a token first, or none")
+    bare = header is False or choices.id_column == NO_COLUMN
+    found = None if bare else _HEADER.match(data)
     if header and not found:
         raise bad(path, "it does not start with its rows and dim; try --format glove", "line 1")
     body = data[found.end() :] if found else data
@@ -77,10 +81,10 @@ def open_text(path: Path, choices: Choices, header: bool | None = None) -> Sourc
         layout = _Layout(dim, rows, True, comma, newline)
     else:
         rows, firsts = int(len(lines) / share), [fields[0] for fields in lines]
-        tokens = header is False or choices.string_ids or not _are_values(firsts)
+        tokens = _has_tokens(path, firsts, choices, known=header is False)
         dim = statistics.mode(_trailing_numbers(fields[tokens:]) for fields in lines)
         if dim == 0:
-            raise bad(path, "its lines are not a token and numbers; choose a --format", "line 1")
+            raise bad(path, "its lines are not a token and numbers; try --format csv", "line 1")
         layout = _Layout(dim, None, tokens, comma, newline)
     chunks = partial(_text_chunks, path, layout)
     return Source(path, rows, dim, chunks, "tokens" if layout.tokens else None)
@@ -90,9 +94,16 @@ open_word2vec = partial(open_text, header=True)
 open_glove = partial(open_text, header=False)
 
 
-def _are_values(fields: list[str]) -> bool:
-    """Integers are tokens, as in a graph's node embeddings."""
-    return all(map(text.NUMBER.fullmatch, fields)) and not all(map(text.INTEGER.fullmatch, fields))
+def _has_tokens(path: Path, firsts: list[str], choices: Choices, known: bool) -> bool:
+    """Distinct integers are tokens, as in a graph's node embeddings."""
+    if choices.id_column or choices.string_ids or known:
+        return choices.id_column != NO_COLUMN
+    if not all(map(text.INTEGER.fullmatch, firsts)):
+        return not all(map(text.NUMBER.fullmatch, firsts))
+    if len(set(firsts)) < 0.9 * len(firsts):
+        problem = "its lines start with integers that repeat, which may be tokens or values"
+        raise bad(path, f"{problem}; say which with --id-column 0 or --id-column none")
+    return True
 
 
 def _trailing_numbers(fields: list[str]) -> int:
@@ -151,7 +162,7 @@ def open_binary(path: Path, choices: Choices) -> Source:
     claimed, dim = _claim(path, header, 4)
 
     def parsed() -> Iterator[Chunk]:
-        data, done = b"", 0
+        data, done, previous = b"", 0, np.zeros(dim, np.float32)
         with text.opened(path) as file:
             file.readline()
             while more := file.read(_BLOCK_BYTES):
@@ -160,7 +171,10 @@ def open_binary(path: Path, choices: Choices) -> Source:
                 rows, places = np.empty((most, dim), np.float32), np.empty((most, 3), np.int64)
                 count, used = _core.parse_records(data, rows, places)
                 labels = _tokens(data, places[:count])
-                _check_aligned(path, labels, done)
+                _check_aligned(
+                    path, labels, [previous, *rows[: count - 1]] if _is_odd(labels) else [], done
+                )
+                previous = rows[count - 1] if count else previous
                 yield Chunk(labels, rows[:count])
                 data, done = data[used:].lstrip(b"\n"), done + count
                 if len(data) > MAX_TOKEN_BYTES + 1 + 4 * dim:
@@ -172,12 +186,20 @@ def open_binary(path: Path, choices: Choices) -> Source:
     return Source(path, claimed, dim, lambda: _counted(path, claimed, parsed()), "tokens")
 
 
-def _check_aligned(path: Path, tokens: list[bytes], first: int) -> None:
-    """With the wrong dim, a row's last floats and its newline become part of the next token."""
-    if b"\n" in b"".join(tokens):
-        at = next(at for at, token in enumerate(tokens) if b"\n" in token)
-        problem = "its token holds a newline, so the header's dim is wrong or the file is text"
-        raise bad(path, problem, f"row {first + at}")
+def _is_odd(tokens: list[bytes]) -> bool:
+    return bool(_ODD.search(b" ".join(tokens).decode(errors="surrogateescape")))
+
+
+def _check_aligned(path: Path, tokens: list[bytes], rows_before: list[Floats], first: int) -> None:
+    """If a row is read from too early, its last bytes become part of the next token."""
+    for at, (token, row) in enumerate(zip(tokens, rows_before, strict=False)):
+        words = _is_odd([token]) and re.match(rb"[^\0- ]{1,40} ", row.tobytes())
+        if words and not _is_odd([words[0]]):
+            problem = "its token seems to hold a space, which this format cannot; save it as text"
+            raise bad(path, problem, f"row {first + at - 1}")
+        if b"\n" in token:
+            problem = "its token holds a newline, so the header's dim is wrong or the file is text"
+            raise bad(path, problem, f"row {first + at}")
 
 
 def write(file: IO[bytes], contents: Contents) -> None:

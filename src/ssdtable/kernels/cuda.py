@@ -19,7 +19,6 @@ from ssdtable.cache.arena import Arena
 from ssdtable.cache.devices import runtime
 from ssdtable.cache.link import Link
 from ssdtable.kernels.protocol import Steps, Sums, Terms
-from ssdtable.store.table import dtype_name
 
 MODULE = "ssdtable._cuda"
 
@@ -110,8 +109,8 @@ class CudaKernels:
 
 
 def _members(arena: Arena) -> tuple[Tensor | int, ...]:
-    dtype = _core.Dtype[dtype_name(arena.rows.dtype)].value
-    return arena.rows, arena.state, *arena.rows.shape, arena.state.shape[1], dtype
+    dtype = _core.Dtype[arena.shape.dtype].value
+    return arena.rows, arena.state, len(arena.rows), arena.shape.dim, arena.state.shape[1], dtype
 
 
 def _plain(argument: Any) -> Any:

@@ -12,6 +12,7 @@ from ssdtable.cache.arena import Arena
 from ssdtable.cache.link import Upload
 from ssdtable.kernels.protocol import Steps, Sums, Terms
 from ssdtable.kernels.rounding import round_stochastically
+from ssdtable.store.table import QUANTIZED
 
 
 class ReferenceKernels:
@@ -26,7 +27,7 @@ class ReferenceKernels:
         slots, offsets, targets, divisors = self._upload(
             lookup.rows.slots[lookup.entries], lookup.offsets, lookup.targets, lookup.divisors
         )
-        rows = arena.rows[slots.long()].float()
+        rows = _widened(arena, slots)
         pooled = _sum_segments(rows if weights is None else rows * weights[:, None], offsets)
         if len(divisors):
             pooled /= divisors[:, None]
@@ -38,7 +39,7 @@ class ReferenceKernels:
         slots, targets, lengths = self._upload(
             lookup.rows.slots[lookup.entries], lookup.targets[bags], divisors
         )
-        rows = arena.rows[slots.long()].float()
+        rows = _widened(arena, slots)
         return (rows * gradient.view(-1)[_places(targets, rows.shape[1])]).sum(1) / lengths
 
     def sum_gradients(self, terms: Terms, dim: int) -> tuple[Sums, Tensor]:
@@ -67,7 +68,8 @@ class ReferenceKernels:
             g = (gradient.values[part] * factor).clamp(-step.max_gradient, step.max_gradient)
             if step.l2:
                 g += weights * step.l2
-            weights = weights * step.shrink - _RULES[steps.optimizer](step, g, stepped)
+            weights = weights * step.shrink - _RULES[steps.optimizer](step, g, stepped[:, :-1])
+            stepped.view(torch.int32)[:, -1].fill_((step.number + 2**31) % 2**32 - 2**31)
             rounded = round_stochastically(weights, rows.dtype, ids[part], step)
             rows[part] = torch.where(factor == 0, rows[part], rounded)
             state[part] = torch.where(factor == 0, state[part], stepped)
@@ -83,6 +85,16 @@ class ReferenceKernels:
 
     def scatter(self, slotted: Tensor, slots: Tensor, packed: Tensor) -> None:
         slotted.index_copy_(0, slots, packed)
+
+
+def _widened(arena: Arena, slots: Tensor) -> Tensor:
+    rows = arena.rows[slots.long()]
+    if arena.shape.dtype not in QUANTIZED:
+        return rows.float()
+    header, codes = rows.view(torch.float32), rows[:, 8:]
+    if arena.shape.dtype == "int4":
+        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+    return header[:, :1] * codes[:, : arena.shape.dim].float() + header[:, 1:2]
 
 
 def _places(starts: Tensor, dim: int) -> Tensor:

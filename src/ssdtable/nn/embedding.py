@@ -41,7 +41,8 @@ class Embedding(SingleTable):
             sparse, _weight, device, dtype,
         )  # fmt: skip
         super().__init__(given, None, options)
-        self.requires_grad_(not _freeze)
+        if _freeze:
+            self.requires_grad_(False)
 
     @classmethod
     def from_pretrained(

@@ -66,4 +66,4 @@ class Features:
 
 
 def state_fields(optimizer: Optimizer | None, dim: int) -> Layout:
-    return optimizer._fields(dim) if optimizer else ()
+    return optimizer._layout(dim) if optimizer else ()

@@ -20,6 +20,7 @@ from ssdtable import _core
 from ssdtable.cache.devices import CPU, runtime
 from ssdtable.kernels.protocol import Sums, Terms
 from ssdtable.nn.placement import Placement
+from ssdtable.store.arrays import Ids
 
 
 class Pending(NamedTuple):
@@ -115,7 +116,6 @@ class Gradients:
         return Pending(sums, factors, stepping)
 
     def _merge(self, parts: Sequence[_Part]) -> tuple[Sums, Tensor]:
-        """Sums scaled gradients by treating them as the output's of one unpooled batch."""
         count = len(self._anchors)
         ids, values, offsets = [np.empty(0, np.int64)], [parts[0].sums.values[:0]], [0]
         for table in range(count):
@@ -127,9 +127,14 @@ class Gradients:
                     own = sums.values[rows]
                     values.append(own if factors is None else own * factors[table])
                     offsets[-1] += len(own)
-        tables = [_core.TableFeatures("", None, [_core.Feature(t, 0, False)]) for t in range(count)]
-        layout = _core.BatchLayout(tables, count, self._dim, False)
-        threads = torch.get_num_threads()
-        lookup = layout.plan(np.concatenate(ids), np.array(offsets), True, False, threads)
-        terms = Terms(lookup.transpose([True] * count, threads), torch.cat(values), None)
-        return self._place.kernels.sum_gradients(terms, self._dim)
+        return summed(self._place, np.concatenate(ids), np.array(offsets), torch.cat(values))
+
+
+def summed(place: Placement, ids: Ids, starts: Ids, values: Tensor) -> tuple[Sums, Tensor]:
+    """Takes gradients, grouped by table, as the output's of one unpooled batch."""
+    count, dim, threads = len(starts) - 1, values.shape[1], torch.get_num_threads()
+    tables = [_core.TableFeatures("", None, [_core.Feature(t, 0, False)]) for t in range(count)]
+    lookup = _core.BatchLayout(tables, count, dim, False).plan(ids, starts, True, False, threads)
+    return place.kernels.sum_gradients(
+        Terms(lookup.transpose([True] * count, threads), values, None), dim
+    )

@@ -12,7 +12,9 @@ from ssdtable._core import Lookup, Purpose
 from ssdtable.cache import budget
 from ssdtable.cache.devices import CPU
 from ssdtable.cache.row_cache import Room, RowCache
+from ssdtable.cache.tracing import traced
 from ssdtable.errors import StateError
+from ssdtable.kernels.reference import ReferenceKernels
 from ssdtable.nn.batch import Batch
 from ssdtable.nn.eager import eager
 from ssdtable.nn.features import Features, state_fields
@@ -124,7 +126,8 @@ class Groups:
         weights = None if batch.weights is None else batch.weights.detach()
         arguments = batch.ids.numpy(), batch.offsets.numpy(), batch.closed, weights is not None
         threads = torch.get_num_threads()
-        return Plan([layout.plan(*arguments, threads) for layout in self._layouts], weights)
+        with traced("plan"):
+            return Plan([layout.plan(*arguments, threads) for layout in self._layouts], weights)
 
     def weights_at(self, plan: Plan, positions: Indices) -> Tensor | None:
         if plan.weights is None:
@@ -138,8 +141,10 @@ class Groups:
             out = torch.empty(shape, dtype=torch.float32, device=self.place.device)
             for group, lookup in zip(self.all, plan.lookups, strict=True):
                 weights = None if plan.weights is None else self.weights_at(plan, lookup.positions)
-                arena = group.cache.stage(lookup.rows, Purpose.lookup)
-                self.place.kernels.pool(arena, lookup, weights, out)
+                with traced("stage"):
+                    arena = group.cache.stage(lookup.rows, Purpose.lookup)
+                with traced("pool"):
+                    self.place.kernels.pool(arena, lookup, weights, out)
         return out
 
     @eager
@@ -150,7 +155,9 @@ class Groups:
             out = gradient.new_empty(sum(len(lookup.entries) for lookup in plan.lookups))
             for group, lookup in zip(self.all, plan.lookups, strict=True):
                 arena = group.cache.stage(lookup.rows, Purpose.revisit)
-                values = self.place.kernels.weight_gradients(arena, lookup, gradient)
+                rare = arena.shape.dtype != arena.shape._float_dtype  # a served table's
+                kernels = ReferenceKernels(self.place.upload) if rare else self.place.kernels
+                values = kernels.weight_gradients(arena, lookup, gradient)
                 out.index_copy_(0, self.place.upload(lookup.positions)[0].long(), values)
         return out
 
@@ -164,7 +171,7 @@ class Groups:
         return lookups
 
     def prefetch(self, lookups: Sequence[Lookup]) -> None:
-        with self.database.lock, self.place.allocating():
+        with self.database.lock, self.place.allocating(), traced("prefetch"):
             self.check()
             for group, lookup in zip(self.all, lookups, strict=True):
                 group.cache.prefetch(lookup.rows)

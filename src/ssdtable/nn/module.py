@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -13,7 +15,7 @@ from torch.nn import Parameter
 from ssdtable import _core, kernels
 from ssdtable._arguments import integer
 from ssdtable.cache.devices import Device, checked_device
-from ssdtable.errors import InvalidTypeError, UnsupportedError
+from ssdtable.errors import InvalidTypeError, SsdtableWarning, UnsupportedError
 from ssdtable.nn import options as keywords
 from ssdtable.nn import replicas, state, stats
 from ssdtable.nn.autograd import look_up
@@ -70,6 +72,7 @@ class TableModule(torch.nn.Module):
             database = self.store._database
             with database.using():
                 place = Placement(database, device, backend, budgets.cache_bytes)
+                features = keywords.as_published(self.store, features, options)
                 self._prepare_tables(features, options)
                 if created and options.get("path") is not None:
                     self.store.commit()
@@ -96,7 +99,14 @@ class TableModule(torch.nn.Module):
             for table in new:
                 store.drop_table(table.name)
             raise
-        for stored in (database.manifest[table.name] for table in features.tables):
+        for table in features.tables:
+            stored = database.manifest[table.name]
+            if self.optimizer and table.admit_after not in (None, stored.table.admit_after):
+                size = (stored.table if stored.counts else table).sketch_bytes
+                stored.table = replace(
+                    stored.table, admit_after=table.admit_after, sketch_bytes=size
+                )
+                database.touch(stored, redefined=True)
             if options.get("reset_state") and stored.optimizer:
                 database.check(write=True)
                 stored.reset_state()
@@ -139,6 +149,12 @@ class TableModule(torch.nn.Module):
         # other way for a submodule to keep a parameter out.
         if recurse or not replicas.in_a_group():
             yield from super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad and not self.optimizer:
+            message = "a table with optimizer=None stays frozen; open it with an optimizer to train"
+            warnings.warn(message, SsdtableWarning, stacklevel=2)
+        return super().requires_grad_(requires_grad)
 
     def _cast(self, out: Tensor) -> Tensor:
         return out if self.output_dtype is None else out.to(self.output_dtype)
@@ -190,6 +206,11 @@ class TableModule(torch.nn.Module):
         """Commits the whole store: see `Store.commit`. Rows stay cached."""
         self._groups.check()
         self.store.commit(meta)
+
+    def refresh(self) -> bool:
+        """Moves a read-only module's store on to its last commit: see `Store.refresh`."""
+        self._groups.check()
+        return self.store.refresh()
 
     def close(self, *, commit: bool = True) -> None:
         """Commits, unless told not to, and frees the cache. A shared store stays open."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -40,6 +39,7 @@ def offload(
     path: PathLike | None = None,
     *,
     min_bytes: Size = 0,
+    exclude: Collection[str] = (),
     overwrite: bool = False,
     reopen: bool = False,
     **given: Unpack[OptionsButPath],
@@ -52,6 +52,7 @@ def offload(
 
     Args:
         min_bytes: Smaller modules stay as they are.
+        exclude: So do those of these dotted names, such as one whose `.weight` the model reads.
         overwrite: Replaces a table's stored rows, which are otherwise an error.
         reopen: Goes on from a table's stored rows, and drops the module's weight.
     """
@@ -61,7 +62,11 @@ def offload(
         raise InvalidValueError("overwrite and reopen exclude each other; choose one")
     options: Options = {**given, "path": path}
     keywords.check(options)
-    chosen = _choose(model, parse_size("min_bytes", min_bytes, 0))
+    chosen = _choose(
+        model,
+        parse_size("min_bytes", min_bytes, 0),
+        [exclude] if isinstance(exclude, str) else exclude,
+    )
     if not chosen:
         return model
     shares = {name: _divide(name, chosen, options) for name in ("cache", "host_cache")}
@@ -75,7 +80,8 @@ def offload(
         for name in copied:
             if name not in store.tables:
                 store.add_table(_table(name, chosen[name]), seed=options.get("seed"))
-            store.bulk_load(name, chosen[name].weight, overwrite=True)
+            weight = chosen[name].weight
+            store.bulk_load(name, [] if weight.is_meta else weight, overwrite=True)
         for name, module in chosen.items():
             own = {key: sizes[name] for key, sizes in shares.items()}
             made[module] = _counterpart(name, module, {**passed_on, **own, "store": store})
@@ -102,21 +108,33 @@ def store_of(model: nn.Module) -> Store:
     return stores.pop()
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    return id(tensor) if tensor.is_meta else tensor.untyped_storage().data_ptr()
+def _is_tied(module: _Torch, model: nn.Module) -> bool:
+    def span(tensor: torch.Tensor) -> range:
+        start = tensor.storage_offset() * tensor.element_size()
+        return range(start, start + tensor.nbytes)
 
-
-def _choose(model: nn.Module, min_bytes: int) -> dict[str, _Torch]:
-    owners = Counter(
-        _memory(parameter)
-        for module in model.modules()
-        for parameter in module.parameters(recurse=False)
-        if not nn.parameter.is_lazy(parameter)
+    weight, own = module.weight, span(module.weight)
+    return any(
+        other is weight
+        or (
+            not (weight.is_meta or nn.parameter.is_lazy(other) or other.layout != torch.strided)
+            and other.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr()
+            and max(own.start, span(other).start) < min(own.stop, span(other).stop)
+        )
+        for layer in model.modules()
+        if layer is not module
+        for other in layer.parameters(recurse=False)
     )
+
+
+def _choose(model: nn.Module, min_bytes: int, exclude: Collection[str]) -> dict[str, _Torch]:
+    found = {name: each for name, each in model.named_modules() if isinstance(each, _Torch)}
+    for name in set(exclude) - found.keys():
+        raise InvalidValueError(f'exclude names "{name}", and the model has {list(found)}')
     chosen = {}
-    for name, module in model.named_modules():
-        if isinstance(module, _Torch) and module.weight.nbytes >= max(1, min_bytes):
-            if reason := _obstacle(module, tied=owners[_memory(module.weight)] > 1):
+    for name, module in found.items():
+        if name not in exclude and module.weight.nbytes >= max(1, min_bytes):
+            if reason := _obstacle(module, _is_tied(module, model)):
                 _notice(f'offload leaves "{name}" in memory, because {reason}')
             else:
                 chosen[name or "weight"] = module
@@ -134,8 +152,14 @@ def _obstacle(module: _Torch, tied: bool) -> str | None:
         return "its weight is tied to another layer's"
     if type(module) not in (nn.Embedding, nn.EmbeddingBag):
         return f"it is a {type(module).__name__}, which may do more than look rows up"
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-        return "it has hooks"
+    hooks = [
+        getattr(module, f"_{way}{when}_hooks")
+        for way in ("forward", "backward")
+        for when in ("", "_pre")
+    ]
+    hooks += [module.weight._backward_hooks, module.weight._post_accumulate_grad_hooks]
+    if any(hooks) or "forward" in vars(module):
+        return "it has hooks, or a forward of its own"
     if str(module.weight.dtype).removeprefix("torch.") not in DTYPES:
         return f"its weight is of {module.weight.dtype}"
     return None
@@ -154,13 +178,12 @@ def _divide(key: str, chosen: dict[str, _Torch], options: Options) -> dict[str, 
 
 
 def _needs_copy(store: Store, name: str, module: _Torch, overwrite: bool, reopen: bool) -> bool:
-    """A weight on the meta device has nothing to copy."""
     if name not in store.tables:
-        return not module.weight.is_meta
+        return True
     check_same_shape(store.tables[name], _table(name, module), f"the store at {store.path}")
     with store._database.using():
         stored = access.has_stored(store._database, store._database.manifest[name])
-    if module.weight.is_meta or (stored and reopen):
+    if stored and reopen:
         return False
     if stored and not overwrite:
         raise InvalidValueError(
@@ -173,8 +196,8 @@ def _needs_copy(store: Store, name: str, module: _Torch, overwrite: bool, reopen
 def _counterpart(name: str, module: _Torch, options: dict[str, Any]) -> TableModule:
     weight, is_bag = module.weight, isinstance(module, nn.EmbeddingBag)
     options |= {key: getattr(module, key) for key in (*_SHARED, *(_OF_BAGS if is_bag else ()))}
-    options |= {} if weight.requires_grad else {"optimizer": None}
     options.setdefault("output_dtype", weight.dtype)
     options.setdefault("device", None if weight.is_meta else weight.device)
     kind: Callable[..., TableModule] = EmbeddingBag if is_bag else Embedding
-    return kind(*weight.shape, name=name, dtype=weight.dtype, **options).train(module.training)
+    made = kind(*weight.shape, name=name, dtype=weight.dtype, **options).train(module.training)
+    return made if weight.requires_grad else made.requires_grad_(False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import TypedDict
 
@@ -114,6 +115,21 @@ def open_store(options: Options) -> tuple[Store, bool]:
         if read_only or (path is not None and Folder(checked_path(path)).holds_store()):
             return Store.open(path, bool(read_only or shared), **settings), False  # type: ignore[arg-type]
     return Store.create(path, seed=seed, **settings), True
+
+
+def as_published(store: Store, features: Features, options: Options) -> Features:
+    """A module asks for a published table in its own dtype, or in that of its training."""
+    manifest = store._database.manifest
+    if not manifest.published:
+        return features
+    if options["optimizer"]:
+        raise StateError(f"the store at {store.path} is published for serving; pass optimizer=None")
+    tables = []
+    for table in features.tables:
+        stored = manifest[table.name]
+        trained = stored.origin and stored.origin.dtype == table.dtype
+        tables.append(replace(table, dtype=stored.table.dtype) if trained else table)
+    return replace(features, tables=tables)
 
 
 def check_tables(store: Store, tables: Sequence[Table], options: Options) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ssdtable._arguments import INT64_MAX, INT64_MIN, integer, real
+from ssdtable._sizes import Size
 from ssdtable.cache.devices import Device
 from ssdtable.errors import InvalidValueError, NoWeightError
 from ssdtable.nn.batch import Batch, integers, is_jagged
@@ -32,6 +33,8 @@ class TableOptions(Options, total=False):
     name: str
     init: Init
     overwrite: bool
+    admit_after: int | None
+    sketch_bytes: Size
 
 
 class TorchArguments(NamedTuple):
@@ -56,6 +59,7 @@ class SingleTable(TableModule):
         name: The table's name in the store; "weight".
         init: The distribution of a new table's rows; `Normal(0, 1)`, as in torch.
         overwrite: Lets `from_pretrained` replace a table's stored rows and optimizer state.
+        admit_after, sketch_bytes: As for `Table`.
     """
 
     def __init__(self, given: TorchArguments, mean: bool | None, options: TableOptions) -> None:
@@ -69,6 +73,8 @@ class SingleTable(TableModule):
             given.embedding_dim,
             given.dtype or _dtype_for(given.weight),  # type: ignore[arg-type]
             options.pop("init", Normal()),
+            admit_after=options.pop("admit_after", None),
+            sketch_bytes=options.pop("sketch_bytes", Table.sketch_bytes),
         )
         shape = tuple(getattr(given.weight, "shape", ()))
         if given.weight is not None and shape != (table.rows, table.dim):
@@ -139,15 +145,19 @@ class SingleTable(TableModule):
 
     def _as_dense(self, ids: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """For what the kernels lack: ids, a weight of the distinct rows, and torch's keywords."""
-        distinct, places = torch.unique(ids, return_inverse=True)
+        distinct, places, counts = torch.unique(ids, return_inverse=True, return_counts=True)
+        weight = self._rows(distinct)
+        if self.scale_grad_by_freq and weight.requires_grad:
+            # torch's own EmbeddingBag divides by other rows' counts on the CPU.
+            divisors = self._bring(counts)[:, None]
+            weight.register_hook(lambda gradient: gradient / divisors)  # type: ignore[no-untyped-call]
         padding = [] if self.padding_idx is None else (distinct == self.padding_idx).nonzero()
         options = {
             "padding_idx": int(padding[0]) if len(padding) else None,
             "max_norm": self.max_norm if self.store.read_only else None,
             "norm_type": self.norm_type,
-            "scale_grad_by_freq": self.scale_grad_by_freq,
         }
-        return self._bring(places), self._rows(distinct), options
+        return self._bring(places), weight, options
 
     def _upcoming(self, input: Tensor, *others: Any, **named: Any) -> Batch:
         ids = integers("input", input.values() if is_jagged(input) else input)
@@ -166,7 +176,8 @@ class SingleTable(TableModule):
         if name == "weight":
             raise NoWeightError(
                 f"{type(self).__name__} has no .weight, because its rows are in a store; "
-                "use read(ids), write(ids, rows), store.scan(name), or init= for first values"
+                "use read(ids), write(ids, rows), store.scan(name), or init= for first values. "
+                f'If offload moved it, pass exclude=["{self.__dict__.get("name")}"]'
             )
         return super().__getattr__(name)
 

@@ -37,6 +37,10 @@ class Stats:
     kernels: str
     device: str
 
+    def scalars(self, prefix: str = "ssdtable/") -> dict[str, float]:
+        """The numbers by name, for TensorBoard or any logger."""
+        return {prefix + k: float(v) for k, v in vars(self).items() if not isinstance(v, str)}
+
 
 def collect(groups: Groups) -> Stats:
     database, caches = groups.database, [group.cache for group in groups.all]

@@ -11,8 +11,10 @@ from torch.nn import Parameter
 
 from ssdtable import _core
 from ssdtable.cache.arena import Arena
+from ssdtable.cache.tracing import traced
 from ssdtable.errors import SsdtableWarning
 from ssdtable.kernels.protocol import Steps, Sums, Terms
+from ssdtable.nn.admission import admit
 from ssdtable.nn.eager import eager
 from ssdtable.nn.gradients import Gradients
 from ssdtable.nn.groups import Group, Groups, Plan
@@ -48,6 +50,7 @@ class Trainer:
             for group in groups.all
         ]
         self._watching = not fused
+        self._anchor_version: int | None = 0
         self._passes = self._discards = 0
 
     def move(self, anchors: list[Parameter]) -> None:
@@ -61,8 +64,10 @@ class Trainer:
     @eager
     def backward(self, plan: Plan, gradient: Tensor, trainable: Sequence[bool]) -> None:
         groups = self._groups
-        with groups.database.lock, groups.place.allocating():
+        with groups.database.lock, groups.place.allocating(), traced("backward"):
             groups.check(write=True)
+            if not self._fused and self._anchor_version not in (None, self.anchors[0]._version):
+                self._check_anchor()
             if self._watching:
                 self._watch_for_missing_step()
             gradient, updates = groups.place.bring(gradient), []
@@ -93,10 +98,10 @@ class Trainer:
 
     @eager
     def step(self) -> None:
-        self._watching = False
         with self._groups.database.lock, self._groups.place.allocating():
             pending = [gradients.pending() for gradients in self._gradients]
             if any(pending):
+                self._watching = False
                 self._groups.check(write=True)
                 both = zip(self._groups.all, pending, strict=True)
                 self._apply([_Update(group, *each) for group, each in both if each])
@@ -105,8 +110,14 @@ class Trainer:
         """All that can fail comes first, so that a step is taken whole or not at all."""
         if not updates:
             return
+        admitted = [admit(self._groups, update.group, update.gradient) for update in updates]
+        updates = [
+            each._replace(gradient=own) for each, (own, _) in zip(updates, admitted, strict=True)
+        ]
         prepared = [self._prepare(update) for update in updates]
-        with self._groups.database.changing():
+        with self._groups.database.changing(), traced("update"):
+            for _, count in admitted:
+                count()
             for (group, gradient, _, stepping), (arena, run) in zip(updates, prepared, strict=True):
                 for index in compress(group.members, stepping):
                     self._count_step(self._names[index], group)
@@ -133,6 +144,18 @@ class Trainer:
             table.train_with(self._optimizer._rule.name, group.fields)
         table.step += 1
         database.touch(table, redefined=adopts)
+
+    def _check_anchor(self) -> None:
+        """Nothing of ours changes an anchor's value."""
+        self._anchor_version = self.anchors[0]._version
+        if self.anchors[0].any():
+            self._anchor_version = None
+            warnings.warn(
+                f'another optimizer holds the anchor of table "{self._names[0]}", and can zero its '
+                "gradient early or unscale it twice; give it ssdtable.dense_parameters(model)",
+                SsdtableWarning,
+                stacklevel=1,
+            )
 
     def _watch_for_missing_step(self) -> None:
         self._passes += 1

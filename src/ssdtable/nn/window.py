@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ssdtable._sizes import MIB
 from ssdtable.cache.devices import CPU
@@ -38,7 +38,7 @@ class Part(NamedTuple):
     def columns(self) -> blocks.Columns:
         if not self.optimizer:
             return blocks.Columns(self.table)
-        rule, fields = self.optimizer._rule.name, self.optimizer._fields(self.dim)
+        rule, fields = self.optimizer._rule.name, self.optimizer._layout(self.dim)
         return blocks.Columns(self.table, self.field, rule, fields)
 
 
@@ -147,15 +147,22 @@ class Window(Tensor):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
+        live = type(self)(self.part._replace(reader=None), *self.spans)
+        if _are_ids(first) and not rest:
+            values = torch.as_tensor(value).expand(len(first), *self.shape[1:])
+            for each, row in zip(first.tolist(), values, strict=True):
+                live._row(each)._write(row)
+            return
         if type(first) is int:
-            window, first = self.rows(first + len(self) * (first < 0), 1), 0
+            live, first = live._row(first), 0
         elif isinstance(first, slice) and first.step in (None, 1):
-            window, first = self._sliced(0, first), slice(None)
-        else:
-            window = self
-        values = window.full_tensor()
+            live, first = live._sliced(0, first), slice(None)
+        values = live.full_tensor()
         values[(first, *rest)] = value
-        window._write(values)
+        live._write(values)
+
+    def _row(self, index: int) -> Window:
+        return self.rows(index + len(self) * (index < 0), 1)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -170,11 +177,24 @@ class Window(Tensor):
                 dim, start, stop = (*args[1:4], None, None, None)[:3]
                 return self._sliced(dim or 0, slice(start, stop))
             if op is _aten.select.int and args[1] == 0:
-                return self.rows(args[2] + len(self) * (args[2] < 0), 1).full_tensor()[0]
+                return self._row(args[2]).full_tensor()[0]
+            if op is _aten.index.Tensor and len(args[1]) == 1 and _are_ids(ids := args[1][0]):
+                return torch.cat([self._row(each).full_tensor() for each in ids.tolist()])
         whole, named = tree_map_only(Window, Window.full_tensor, (args, kwargs or {}))
         result = op(*whole, **named)
-        alias = op._schema.arguments[0].alias_info
-        if isinstance(self, Window) and alias and alias.is_write:
-            self._write(result)
-            return self
+        for at, argument in enumerate(op._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                given, used = (
+                    a[at] if at < len(a) else k[argument.name]
+                    for a, k in ((args, kwargs), (whole, named))
+                )
+                for window, values in zip(tree_leaves(given), tree_leaves(used), strict=True):
+                    if isinstance(window, Window):
+                        window._write(values)
+                        result = window if result is values else result
         return result
+
+
+def _are_ids(index: object) -> bool:
+    integers = isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)
+    return integers and index.dim() == 1 and len(index) > 0  # type: ignore[attr-defined, arg-type]

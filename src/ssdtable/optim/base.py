@@ -10,7 +10,7 @@ import torch
 from ssdtable import _core
 from ssdtable._arguments import real
 from ssdtable.errors import InvalidValueError
-from ssdtable.store.manifest import Layout, StoredTable
+from ssdtable.store.manifest import LAST_STEP, Layout, StoredTable
 
 ParamGroup = dict[str, Any]
 
@@ -58,6 +58,9 @@ class Optimizer(torch.optim.Optimizer):
     def _fields(self, dim: int) -> Layout:
         """The state of a row, in the order of csrc/kernels/optimizers.h."""
         return ()
+
+    def _layout(self, dim: int) -> Layout:
+        return (*self._fields(dim), LAST_STEP)
 
     def _coefficients(self, group: ParamGroup, lr: float, step: int) -> dict[str, float]:
         """The rule's own members of `TableStep`, for a table's `step`th step, counting from 1."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ssdtable.errors import InvalidTypeError, InvalidValueError
+from ssdtable.optim.base import Optimizer
 
 
 def combine(*optimizers: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -19,6 +20,11 @@ def combine(*optimizers: torch.optim.Optimizer) -> torch.optim.Optimizer:
     for optimizer in optimizers:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InvalidTypeError(f"combine() takes optimizers, not {optimizer!r}")
+    # An anchor in a dense optimizer too, from `model.parameters()`, would be unscaled twice.
+    ours = [each for each in optimizers if isinstance(each, Optimizer)]
+    anchors = {anchor for each in ours for group in each.param_groups for anchor in group["params"]}
+    for group in (group for each in optimizers if each not in ours for group in each.param_groups):
+        group["params"] = [parameter for parameter in group["params"] if parameter not in anchors]
     # Modules that share an optimizer name it more than once, and it must step only once.
     return _Combined(list(dict.fromkeys(optimizers)))
 

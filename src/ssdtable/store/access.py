@@ -8,12 +8,13 @@ import numpy as np
 from ssdtable import _core
 from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable._sizes import MIB
-from ssdtable.store import arrays
+from ssdtable.errors import StateError
+from ssdtable.store import arrays, compaction
 from ssdtable.store.arrays import Bytes, Floats, Ids
 from ssdtable.store.codec import Addresses, Codec, Records, ids_of
 from ssdtable.store.database import Database
 from ssdtable.store.engines.protocol import KEY_BYTES, MISSING, Engine
-from ssdtable.store.manifest import StoredTable
+from ssdtable.store.manifest import LAST_STEP, StoredTable
 
 # Long calls work in pieces, which bounds their buffers and lets Ctrl-C through.
 _PIECE_BYTES = 16 * MIB
@@ -54,6 +55,7 @@ def read_state(database: Database, name: str, user_ids: Any) -> dict[str, Floats
     return {
         str(field.name): records.state[:, end - field.count : end].reshape(*ids.shape, field.count)
         for field, end in zip(stored.fields, ends, strict=True)
+        if field != LAST_STEP
     }
 
 
@@ -69,12 +71,14 @@ def write(database: Database, name: str, user_ids: Any, user_rows: Any) -> None:
         some = ids[last[piece]]
         evict(database, stored, some)
         _put_keeping_state(
-            database, codec, codec.keys(Addresses.in_table(0, some)), rows[last[piece]]
+            database, stored, codec, codec.keys(Addresses.in_table(0, some)), rows[last[piece]]
         )
     database.queue.drain()
 
 
-def _put_keeping_state(database: Database, codec: Codec, keys: Bytes, rows: Bytes) -> None:
+def _put_keeping_state(
+    database: Database, stored: StoredTable, codec: Codec, keys: Bytes, rows: Bytes
+) -> None:
     if codec.widest_value > codec.value_bytes:
         values, lengths = database.queue.get(keys, codec.widest_value)
     else:
@@ -84,8 +88,14 @@ def _put_keeping_state(database: Database, codec: Codec, keys: Bytes, rows: Byte
     values[stateless, 0] = 0
     lengths[stateless] = codec.value_bytes
     values[:, 1 : codec.value_bytes] = rows
+    # A write counts as an update, for expiry.
+    stamped = np.isin(values[:, 0], [t for t, own in enumerate(stored.layouts) if LAST_STEP in own])
+    if not stamped.all():
+        stored.written_step = stored.step
     for length in np.unique(lengths):
         alike = lengths == length
+        if (own := alike & stamped).any():
+            values[own, length - 4 : length] = list(stored.step.to_bytes(8, "little")[:4])
         database.queue.put(keys[alike], values[alike, :length])
 
 
@@ -98,6 +108,20 @@ def delete(database: Database, name: str, user_ids: Any) -> None:
         database.queue.drain()
         with database.changing():
             database.engine.delete(codec.keys(Addresses.in_table(0, ids[piece])))
+
+
+def drop(database: Database, name: str) -> None:
+    key_ranges = database.manifest[name].key_ranges
+    if database.in_use(name):
+        raise StateError(f'table "{name}" belongs to a module; close the module first')
+    database.queue.drain()
+    with database.changing():
+        del database.manifest.tables[name]
+        database.touch(redefined=True)
+        for keys in key_ranges:
+            database.engine.delete_range(*keys)
+    for keys in key_ranges:
+        compaction.compact(database.engine, *keys)
 
 
 def evict(database: Database, stored: StoredTable, ids: Ids) -> None:
@@ -119,6 +143,18 @@ def scan_from(
     """Up to `most` of the rows that the engine has, from `first_id` up."""
     start, end = _core.key(stored.number, first_id), stored.key_ranges[0][1]
     return _scan_between(engine, codec, start, end, most)
+
+
+def scan_all(
+    engine: Engine, stored: StoredTable, codec: Codec, chunk_bytes: int
+) -> Iterator[tuple[Ids, Records]]:
+    first_id, most = INT64_MIN, max(1, chunk_bytes // (codec.widest_value + 32))
+    while first_id <= INT64_MAX:
+        ids, records = scan_from(engine, stored, codec, first_id, most)
+        if len(ids) == 0:
+            return
+        first_id = int(ids[-1]) + 1
+        yield ids, records
 
 
 def _scan_between(

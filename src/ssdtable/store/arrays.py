@@ -69,9 +69,9 @@ def narrow(table: Table, ids: Ids, rows: NDArray[Any]) -> Bytes:
     if rows.dtype.kind not in "fiu":
         raise InvalidTypeError(f"rows must be real numbers, not {rows.dtype}")
     with np.errstate(over="ignore", invalid="ignore"):
-        if table.dtype == "bfloat16":
+        if table.dtype not in ("float32", "float16"):
             stored = np.empty((len(rows), table.row_bytes), np.uint8)
-            _core.narrow(_core.Dtype.bfloat16, np.ascontiguousarray(rows, np.float32), stored)
+            _core.narrow(_core.Dtype[table.dtype], np.ascontiguousarray(rows, np.float32), stored)
         else:
             stored = np.ascontiguousarray(rows, table.dtype).view(np.uint8)
     finite = np.isfinite(widen(table, stored))

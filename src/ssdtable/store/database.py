@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import Protocol
 
@@ -25,9 +26,11 @@ from ssdtable.store import compaction, engines, files
 from ssdtable.store.arrays import Bytes, Ids
 from ssdtable.store.commit import ROWS, Commit
 from ssdtable.store.engines.tuning import Tuning
+from ssdtable.store.entries import entries
 from ssdtable.store.folder import LOCK, Folder
 from ssdtable.store.locks import Lock
 from ssdtable.store.manifest import Manifest, StoredTable
+from ssdtable.store.sketch import Sketch
 from ssdtable.store.table import check_same_shape
 from ssdtable.store.workers import Workers
 from ssdtable.store.write_queue import WriteQueue
@@ -83,6 +86,7 @@ class Database:
         self.lock = threading.RLock()
         self.head: Commit | None = None
         self.caches: dict[str, Cache] = {}
+        self._sketches: dict[int, Sketch] = {}  # by their numbers
         self.version = 0  # changes when what is derived from the manifest must be derived again
         self.changed = False  # since the last commit
         self.steps = 0  # since the last commit
@@ -166,7 +170,8 @@ class Database:
                 "once it is closed, open it again to go on from its last commit"
             ) from failure
         if write and self.settings.read_only:
-            raise StateError(f"the store at {self.folder.root} was opened read-only")
+            why = "is published, and so" if self.manifest.published else "was opened"
+            raise StateError(f"the store at {self.folder.root} {why} read-only")
         if deferred := self.deferred:
             self.deferred = None
             try:
@@ -221,6 +226,23 @@ class Database:
         for name in [name for name, held in self.caches.items() if held is cache]:
             del self.caches[name]
 
+    def sketch(self, stored: StoredTable) -> Sketch:
+        """It stays in memory from its first use, and is written at each commit."""
+        stored.counts = stored.counts or self.manifest.take_numbers()
+        if stored.counts not in self._sketches:
+            sketch = Sketch(stored.counts, int(stored.table.sketch_bytes))
+            sketch.load(self.queue)
+            self._sketches[stored.counts] = sketch
+        return self._sketches[stored.counts]
+
+    def _save_sketches(self) -> None:
+        numbers = {stored.counts for stored in self.manifest.tables.values()}
+        self._sketches = {
+            number: each for number, each in self._sketches.items() if number in numbers
+        }
+        for sketch in self._sketches.values():
+            sketch.save(self.queue)
+
     def forget(self, name: str) -> None:
         if cache := self.caches.get(name):
             cache.forget(name)
@@ -233,6 +255,7 @@ class Database:
 
     def commit(self, after: int = 0) -> Commit:
         """The commit's number is above `after`, and above the last one's."""
+        self._save_sketches()
         self.flush()
         compaction.bound_space(self.engine)
         with self.changing(), files.storage_errors():
@@ -267,17 +290,27 @@ class Database:
         with files.storage_errors():
             clone = self._clone(commit)  # slow from another disk, and harmless if it fails
         with self.changing(), files.storage_errors():
-            for name, cache in self.caches.items():
+            for cache in self.caches.values():
                 cache.settle()
-                if manifest[name].revision != self.manifest[name].revision:
-                    cache.forget(name)
             self._stop()
-            self.manifest = manifest
+            before, self.manifest, self._sketches = self.manifest, manifest, {}
             self.version += 1
             self.changed = commit is not self.head and not self.settings.read_only
             self.steps = 0
             self.pin = pin
             self._start(commit, clone)
+            for name, cache in self.caches.items():
+                self._drop_outdated(cache, manifest[name], before[name].revision)
+
+    def _drop_outdated(self, cache: Cache, now: StoredTable, revision: str | None) -> None:
+        """A published table says which of its rows have changed of late."""
+        changes = now.origin.changes if now.origin else ()
+        missed = list(dropwhile(lambda change: change.since != revision, changes))
+        if now.revision != revision and not missed:
+            cache.forget(now.table.name)
+        for change in missed:
+            for found in entries(self.engine, change.number, 1):
+                cache.evict(now.table.name, found.ids)
 
     def io_bytes(self) -> int:
         """The part of `io_memory` that is in use."""

@@ -18,6 +18,7 @@ def describe(store: Store, *, count_rows: bool) -> dict[str, Any]:
     return {
         "path": str(store.path),
         "engine": store.engine,
+        "published": store._database.manifest.published,
         **{key: head.record[key] for key in ("format", "uuid", "seed")},
         **_commit(head),
         "tables": [_table(store, t, count_rows) for t in store._database.manifest.tables.values()],
@@ -39,7 +40,10 @@ def _table(store: Store, stored: StoredTable, count_rows: bool) -> dict[str, Any
     if access.has_stored(store._database, stored):
         count = sum(len(ids) for ids, _ in store.scan(table.name)) if count_rows else None
     return {
-        **{key: record[key] for key in ("name", "rows", "dim", "init", "optimizer", "step")},
+        **{
+            key: record[key]
+            for key in ("name", "rows", "dim", "init", "optimizer", "step", "admit_after")
+        },
         "dtype": table.dtype,
         "full_bytes": table.rows and table.rows * table.row_bytes,
         "stored_rows": count,

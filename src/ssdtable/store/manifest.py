@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import uuid
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ssdtable import _core
 from ssdtable._arguments import INT64_MIN
 from ssdtable.errors import InvalidValueError, NewerFormatError, NotFoundError
 from ssdtable.store import init
-from ssdtable.store.table import DTYPES, Shard, Table
+from ssdtable.store.table import DTYPES, QUANTIZED, Shard, Table
 
 _MOST_LAYOUTS = 256  # a tag is one byte
 
@@ -32,6 +32,9 @@ class Field:
 
 Layout = tuple[Field, ...]
 
+# The last field of a trained row. In memory, its bits are in the place of a float.
+LAST_STEP = Field("last_step", 1, dtype="uint32")
+
 
 def key_range(number: int, count: int = 1) -> tuple[bytes, bytes]:
     return _core.key(number, INT64_MIN), _core.key(number + count, INT64_MIN)
@@ -47,6 +50,19 @@ class Tokens:
     collided: tuple[int, ...] = ()  # the ids of those that the index has no key for
 
 
+class Change(NamedTuple):
+    since: str  # the revision before it
+    number: int  # starts the keys of the ids that it changed
+
+
+class Origin(NamedTuple):
+    """Of a published table."""
+
+    dtype: str
+    revision: str  # in the store that it came from
+    changes: tuple[Change, ...]  # the last few, oldest first
+
+
 @dataclass
 class StoredTable:
     table: Table
@@ -57,6 +73,9 @@ class StoredTable:
     step: int = 0
     revision: str | None = None  # the id of the last commit that changed it; None if changed since
     tokens: Tokens | None = None
+    counts: int | None = None  # the number that starts the keys of its sketch
+    written_step: int = 0  # the last at which a row was stored without `LAST_STEP`
+    origin: Origin | None = None
 
     @property
     def stream(self) -> _core.Stream:
@@ -70,11 +89,13 @@ class StoredTable:
 
     @property
     def key_ranges(self) -> list[tuple[bytes, bytes]]:
-        """Of its rows, then of any tokens."""
-        return [
-            key_range(self.number),
-            *([key_range(self.tokens.number, 2)] if self.tokens else []),
+        """Of its rows, then of all else that it has."""
+        numbers = [
+            self.counts,
+            *(change.number for change in (self.origin.changes if self.origin else ())),
         ]
+        numbers += [self.tokens.number, self.tokens.number + 1] if self.tokens else []
+        return [key_range(number) for number in (self.number, *filter(None, numbers))]
 
     def check_optimizer(self, optimizer: str) -> None:
         if self.optimizer not in (None, optimizer):
@@ -98,7 +119,7 @@ class StoredTable:
     def reset_state(self) -> None:
         """Gives every row its initial optimizer state, without rewriting any."""
         self.layouts = [tuple(replace(f, name=None) for f in layout) for layout in self.layouts]
-        self.optimizer, self.step = None, 0
+        self.optimizer, self.step, self.written_step = None, 0, 0
 
     def to_json(self) -> dict[str, Any]:
         table = self.table
@@ -117,6 +138,11 @@ class StoredTable:
             "optimizer": self.optimizer,
             "step": self.step,
             "revision": self.revision,
+            "admit_after": table.admit_after,
+            "sketch_bytes": table.sketch_bytes,
+            "counts": self.counts,
+            "written_step": self.written_step,
+            "origin": self.origin and self.origin._asdict(),
             "tokens": self.tokens and asdict(self.tokens),
         }
 
@@ -125,8 +151,8 @@ class StoredTable:
         layouts = [tuple(Field(**f) for f in layout) for layout in data["layouts"]]
         if (
             data["init_version"] != init.VERSION
-            or data["codec"] not in DTYPES
-            or any(f.dtype != "float32" for layout in layouts for f in layout)
+            or data["codec"] not in DTYPES | QUANTIZED
+            or any(f.dtype not in ("float32", "uint32") for layout in layouts for f in layout)
         ):
             raise NewerFormatError(
                 f'table "{data["name"]}" (codec {data["codec"]}, init version '
@@ -140,12 +166,22 @@ class StoredTable:
             data["codec"],
             init.KINDS[parameters.pop("kind")](**parameters),
             shard=Shard(**data["shard"]) if data["shard"] else None,
-            zero_id=data["zero_id"],
+            **{key: data[key] for key in ("zero_id", "admit_after", "sketch_bytes") if key in data},
         )
         progress = data["optimizer"], data["step"], data["revision"]
         named = data.get("tokens")
         tokens = Tokens(**named | {"collided": tuple(named["collided"])}) if named else None
-        return cls(table, data["number"], int(data["key"], 16), layouts, *progress, tokens)
+        if origin := data.get("origin"):
+            origin = Origin(
+                **origin | {"changes": tuple(Change(*each) for each in origin["changes"])}
+            )
+        stored = cls(table, data["number"], int(data["key"], 16), layouts, *progress, tokens)
+        return replace(
+            stored,
+            counts=data.get("counts"),
+            written_step=data.get("written_step", 0),
+            origin=origin,
+        )
 
 
 @dataclass
@@ -155,6 +191,7 @@ class Manifest:
     tables: dict[str, StoredTable] = field(default_factory=dict)
     next_number: int = 1
     meta: dict[str, Any] = field(default_factory=dict)
+    published: bool = False
 
     def __getitem__(self, name: str) -> StoredTable:
         if not isinstance(name, str) or name not in self.tables:
@@ -169,6 +206,10 @@ class Manifest:
 
     def stored(self, table: Table, seed: int | None = None) -> StoredTable:
         """A new table, which is not yet one of `tables`."""
+        if table.dtype in QUANTIZED and not self.published:
+            raise InvalidValueError(
+                f'table "{table.name}" cannot be {table.dtype}; make it of floats, and publish it'
+            )
         whole = table.shard.of if table.shard else table.name
         key = init.stream_key(self.seed if seed is None else seed, whole)
         return StoredTable(table, self.take_numbers(), key)
@@ -184,4 +225,11 @@ class Manifest:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Manifest:
         tables = {table["name"]: StoredTable.from_json(table) for table in data["tables"]}
-        return cls(data["seed"], data["uuid"], tables, data["next_number"], data["meta"])
+        return cls(
+            data["seed"],
+            data["uuid"],
+            tables,
+            data["next_number"],
+            data["meta"],
+            data.get("published", False),
+        )

@@ -2,15 +2,20 @@
 
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ssdtable._arguments import integer
 from ssdtable._sizes import Size, parse_size
-from ssdtable.errors import SsdtableWarning
+from ssdtable.errors import SsdtableWarning, StoreExistsError
 from ssdtable.store import engines
 from ssdtable.store.database import Database, Settings
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import storage_errors
+from ssdtable.store.folder import Folder
+from ssdtable.store.manifest import Manifest
 from ssdtable.store.snapshots import Snapshots
 
 
@@ -58,6 +63,41 @@ def open_existing(database: Database, snapshot: str | None, preferred: Path | No
     except BaseException:
         database.close()
         raise
+
+
+def is_published(folder: Folder) -> bool:
+    """Whatever keeps it from being known is met again by whoever opens the store."""
+    with suppress(OSError):
+        commit, pin = folder.pin_head()
+        pin.release()
+        return bool(commit.record.get("published"))
+    return False
+
+
+@contextmanager
+def publisher(root: Path, settings: Settings, seed: int) -> Iterator[Database]:
+    """The writer of a published store, new or old. A new one has no commit until it is whole."""
+    database = Database(
+        folder := Folder(root), replace(settings, read_only=False), Manifest(seed, published=True)
+    )
+    try:
+        with storage_errors():
+            if not folder.holds_store():
+                folder.claim_new()
+                database.start(None)
+                database.touch()
+            else:
+                open_existing(database, None, None)
+            if not database.manifest.published:
+                raise StoreExistsError(f"{root} is a store for training; publish to another folder")
+            yield database
+            if database.changed:
+                database.commit()
+    except BaseException:
+        folder.remove_on_release()
+        raise
+    finally:
+        database.close()
 
 
 def abandon(database: Database, temporary: bool) -> None:

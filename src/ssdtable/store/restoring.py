@@ -7,11 +7,10 @@ the whole store switches. If the store is used before that, the tables asked for
 
 from dataclasses import replace
 
-from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable._sizes import MIB
 from ssdtable.errors import StorageError
 from ssdtable.store import access, engines
-from ssdtable.store.bulk.naming import copy_tokens
+from ssdtable.store.bulk.naming import copy_entries, copy_tokens
 from ssdtable.store.bulk.staging import SstSequence, Staging, staged
 from ssdtable.store.codec import Addresses, Codec
 from ssdtable.store.commit import ROWS, Commit
@@ -21,6 +20,7 @@ from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import has_direct_io, storage_errors
 from ssdtable.store.locks import Lock
 from ssdtable.store.manifest import StoredTable
+from ssdtable.store.table import SKETCH_PAGE_BYTES
 
 _CHUNK_BYTES = 4 * MIB
 
@@ -96,17 +96,15 @@ def _copy(engine: Engine, source: StoredTable, staging: Staging, name: str) -> S
     target.table, target.key = replace(source.table, name=name), source.key
     if source.optimizer:
         target.train_with(source.optimizer, source.fields)
-    target.step = source.step
+    target.step, target.written_step = source.step, source.written_step
     reader, writer = Codec([source], source.fields), Codec([target], source.fields)
-    files, first_id = SstSequence(staging), INT64_MIN
-    while first_id <= INT64_MAX:
-        most = max(1, _CHUNK_BYTES // (reader.widest_value + 32))
-        ids, records = access.scan_from(engine, source, reader, first_id, most)
-        if len(ids) == 0:
-            break
+    files = SstSequence(staging)
+    for ids, records in access.scan_all(engine, source, reader, _CHUNK_BYTES):
         addresses = Addresses.in_table(0, ids)
         files.add(writer.keys(addresses), writer.encode(addresses, records))
-        first_id = int(ids[-1]) + 1
     files.finish()
+    target.counts = source.counts and copy_entries(
+        engine, source.counts, [SKETCH_PAGE_BYTES], staging
+    )
     target.tokens = source.tokens and copy_tokens(engine, source.tokens, staging)
     return target

@@ -20,11 +20,13 @@ from ssdtable.store.bulk.init import bulk_init
 from ssdtable.store.bulk.load import bulk_load
 from ssdtable.store.copying import copy_snapshot
 from ssdtable.store.database import Database, Settings
+from ssdtable.store.expiry import expire
 from ssdtable.store.files import storage_errors
 from ssdtable.store.folder import Folder, PathLike, checked_path
 from ssdtable.store.manifest import Manifest
+from ssdtable.store.publishing import Published, publish
 from ssdtable.store.snapshots import Snapshots
-from ssdtable.store.table import Table, table_list
+from ssdtable.store.table import Table, dtype_name, table_list
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -95,7 +97,8 @@ class Store:
         """Opens a store at its last commit.
 
         Args:
-            read_only: There may be one writer, and any number of readers beside it.
+            read_only: There may be one writer, and any number of readers beside it. A published
+                store is always read-only.
             snapshot: Opens this snapshot instead. For a writer that is a `restore`, and works even
                 if the last commit is damaged.
             engine: "native" or "rocksdict"; by default the first, if it was built.
@@ -103,10 +106,12 @@ class Store:
             io_threads: The native engine's threads for reading.
             keep_snapshots: Taking a snapshot deletes all but this many of the newest.
         """
+        root = checked_path(path)
+        read_only = read_only or opening.is_published(Folder(root))
         settings = opening.checked_settings(
             engine, io_memory, io_threads, read_only, keep_snapshots
         )
-        return cls._open(checked_path(path), settings, snapshot, None)
+        return cls._open(root, settings, snapshot, None)
 
     @classmethod
     def _open(
@@ -263,19 +268,41 @@ class Store:
 
     def drop_table(self, table: str) -> None:
         """Removes a table and its rows."""
-        database = self._database
+        with self._database.using(write=True):
+            access.drop(self._database, table)
+
+    def expire(self, steps: int, table: str | None = None) -> int:
+        """Returns the rows that the last `steps` steps have not updated to their initial values.
+
+        By default it takes every table, each by its own steps. It gives the number of rows.
+        """
+        steps, database = integer("steps", steps, 1), self._database
         with database.using(write=True):
-            key_ranges = database.manifest[table].key_ranges
-            if database.in_use(table):
-                raise StateError(f'table "{table}" belongs to a module; close the module first')
-            database.queue.drain()
-            with database.changing():
-                del database.manifest.tables[table]
-                database.touch(redefined=True)
-                for keys in key_ranges:
-                    database.engine.delete_range(*keys)
-            for keys in key_ranges:
-                compaction.compact(database.engine, *keys)
+            names = self.tables if table is None else [table]
+            return sum(expire(database, database.manifest[name], steps) for name in names)
+
+    def publish(
+        self, path: PathLike, dtype: str | None = None, *, progress: Progress | None = None
+    ) -> Published:
+        """Commits, then makes or updates a read-only store for serving, without optimizer state.
+
+        `dtype` may also be "int8" or "int4". By default a table keeps the one that it has there.
+        """
+        check_callback(progress)
+        destination, dtype = self._outside(path), dtype and dtype_name(dtype)
+        if not self.read_only:
+            self.commit()
+        with self._database.using():
+            assert self._database.head
+            settings = replace(self._database.settings, read_only=True)
+            source = Store._open(self.path, settings, self._snapshot, self._database.head.path)
+        with source, opening.publisher(destination, settings, self.seed) as target:
+            return publish(source._database, target, dtype, progress)
+
+    def _outside(self, path: PathLike) -> Path:
+        if (destination := checked_path(path)).is_relative_to(self.path):
+            raise InvalidValueError(f"{destination} is inside the store; choose another folder")
+        return destination
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
         """Makes every change durable at once, those of attached modules too.
@@ -350,9 +377,7 @@ class Store:
 
     def copy_snapshot(self, name: str, path: PathLike) -> None:
         """Makes a new store at `path` from a snapshot. On the same disk, the two share files."""
-        destination = checked_path(path)
-        if destination.is_relative_to(self.path):
-            raise InvalidValueError(f"{destination} is inside the store; copy to another folder")
+        destination = self._outside(path)
         with storage_errors():
             with self._database.using():
                 commit, pin = self._snapshots.pin(name)

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ssdtable._arguments import INT64_MAX, INT64_MIN, integer, label, one_of
+from ssdtable._sizes import MIB, Size, parse_size
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.store.init import Init, Uniform
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 MAX_DIM = 2**16
+SKETCH_PAGE_BYTES = 4096
 
 
 class Dtype(NamedTuple):
@@ -28,10 +30,13 @@ DTYPES = {
 }
 
 
+QUANTIZED = {"int8": 8, "int4": 4}  # bits; for published tables alone
+
+
 def dtype_name(dtype: DTypeLike | torch.dtype) -> str:
     """The name of a dtype given as a string, or as NumPy's or torch's."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    return one_of("dtype", name, DTYPES)
+    return name if name in QUANTIZED else one_of("dtype", name, DTYPES)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Table:
     _: KW_ONLY
     shard: Shard | None = None
     zero_id: int | None = None  #: the id of a row that starts as zeros, for padding
+    admit_after: int | None = None  #: a row is first changed by its id's so-manyth step
+    sketch_bytes: Size = 16 * MIB  #: for the counts of those steps
 
     def __post_init__(self) -> None:
         where = f'of table "{label("table", self.name)}"'
@@ -72,17 +79,29 @@ class Table:
                 f"init {where} must be Uniform, Normal or Constant, not {self.init!r}"
             )
         # Uniform's width is computed in float32, and can be twice its reach.
-        if self.init._reach > min(DTYPES[self.dtype].largest, DTYPES["float32"].largest / 2):
+        if self.init._reach > min(DTYPES[self._float_dtype].largest, DTYPES["float32"].largest / 2):
             raise InvalidValueError(f"init {where} is {self.init}, which overflows {self.dtype}")
         if self.zero_id is not None:
             limits = (INT64_MIN, INT64_MAX) if self.rows is None else (0, self.rows - 1)
             object.__setattr__(self, "zero_id", integer(f"zero_id {where}", self.zero_id, *limits))
+        if self.admit_after is not None:
+            steps = integer(f"admit_after {where}", self.admit_after, 1, 255)
+            object.__setattr__(self, "admit_after", steps)
+        size = parse_size(f"sketch_bytes {where}", self.sketch_bytes, SKETCH_PAGE_BYTES)
+        object.__setattr__(self, "sketch_bytes", size - size % SKETCH_PAGE_BYTES)
         if not isinstance(self.shard, Shard | None):
             raise InvalidTypeError(f"shard {where} must be a Shard, not {self.shard!r}")
 
     @property
+    def _float_dtype(self) -> str:
+        """The narrowest that holds its rows' values."""
+        return "float32" if self.dtype in QUANTIZED else self.dtype
+
+    @property
     def row_bytes(self) -> int:
         """The size of one row, without optimizer state."""
+        if bits := QUANTIZED.get(self.dtype):
+            return 8 + -(-self.dim * bits // 32) * 4
         return self.dim * DTYPES[self.dtype].element_bytes
 
 

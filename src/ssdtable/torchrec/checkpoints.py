@@ -54,7 +54,7 @@ def save(
     keep = None if keep is None else integer("keep", keep, 1)
 
     def begin() -> str:
-        data = _serialised(dict(extra or {}))
+        data = _serialised({"extra": dict(extra or {}), "learning_rates": rates})
         with files.storage_errors():
             files.write(records.root / (new := records.begin()) / _EXTRA, data)
         return new
@@ -67,12 +67,16 @@ def save(
             )
         rank.store.snapshot(new)
 
+    own = together(group, lambda: {key: each["lr"] for key, each in _groups(model).items()})
+    rates = {key: rate for each in own for key, rate in each.items()}
     new = on_first_rank(group, begin)
     together(group, snapshot)
     state = _without(_state(model), rank.tables)
     together(group, lambda: _checked(dcp.state_dict_saver.save, state, records.root / new, rank))
     tables = {name: table.whole for name, table in rank.tables.items()}
     on_first_rank(group, lambda: records.finish(Record(new, name, tables)))
+
+    rank.is_at(rank.store, new)
 
     unwanted = on_first_rank(group, lambda: records.revoke(keep))
     busy = set().union(*together(group, lambda: _delete_snapshots(rank, unwanted)))
@@ -82,14 +86,15 @@ def save(
 def restore(model: nn.Module, name: str | None = None) -> dict[str, Any] | None:
     """Returns the model to a checkpoint of any world size and sharding, by default the newest.
 
-    It returns that one's `extra`, or None if no name is given and there is no checkpoint.
+    It returns that one's `extra`, or None if no name is given and there is no checkpoint; those
+    from before an `overwrite=True` need their name.
     """
     rank = rank_of(model)
     group, records = rank.group, rank.records
     record = on_first_rank(
         group, lambda: records.latest() if name is None else records.required(name)
     )
-    if record is None:
+    if record is None or (name is None and record.id in rank.disowned):
         return None
     together(group, lambda: rank.return_to(record))
     whole = _state(model)
@@ -98,17 +103,34 @@ def restore(model: nn.Module, name: str | None = None) -> dict[str, Any] | None:
         group, lambda: _checked(dcp.state_dict_loader.load, state, records.root / record.id, rank)
     )
     model.load_state_dict({k: state.get(f"model.{k}", v) for k, v in whole["model"].items()})
-    extra: dict[str, Any] = torch.load(records.root / record.id / _EXTRA, "cpu", weights_only=True)
-    return extra
+    saved = torch.load(records.root / record.id / _EXTRA, "cpu", weights_only=True)
+    _set_learning_rates(model, saved["learning_rates"])
+    return dict(saved["extra"])
 
 
-def close(model: nn.Module, *, commit: bool = True) -> None:
-    """Takes a checkpoint, unless told not to, and lets go of the rank's store."""
+def close(model: nn.Module, *, commit: bool = True, extra: Mapping[str, Any] | None = None) -> None:
+    """Closes the stores, with a checkpoint if `commit` and a table has changed since the last."""
+    rank = rank_of(model)
     try:
-        if commit:
-            save(model)
+        if commit and (
+            extra is not None or not rank.tables or None in together(rank.group, rank.position)
+        ):
+            save(model, extra=extra)
     finally:
-        rank_of(model).close()
+        rank.close()
+
+
+def _groups(model: Any) -> dict[str, dict[str, Any]]:
+    """The fused optimizer's param groups by table, since ranks group their tables differently."""
+    optimizer = model.fused_optimizer
+    keys = {id(parameter): key for key, parameter in optimizer.params.items()}
+    return {keys[id(each)]: group for group in optimizer.param_groups for each in group["params"]}
+
+
+def _set_learning_rates(model: Any, rates: Mapping[str, float]) -> None:
+    for key, group in _groups(model).items():
+        group["lr"] = rates.get(key, group["lr"])
+    model.fused_optimizer.step()  # It updates nothing, and hands stock kernels their rates.
 
 
 def _serialised(extra: dict[str, Any]) -> bytes:

@@ -48,13 +48,7 @@ class Kernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
             tables.append(table.table(shard))
             features += [index] * local.num_features()
         own = {local.name: declared[local.name] for local in config.embedding_tables}
-        given = _arguments(config.fused_params or {}, next(iter(own.values())).optimizer_class)
-        self._rule = settings.optimizer_for(given, tables[0].dtype)
-        if given.get("weight_decay") and not self._rule.defaults["weight_decay"]:
-            message = (
-                "as in FBGEMM, weight_decay needs Adam, or row-wise Adagrad and a weight_decay_mode"
-            )
-            warnings.warn(f"{message}; it is ignored", SsdtableWarning, stacklevel=1)
+        self._rule, given = optimizer_of(config, declared)
         self._translator = Translator([tables[index] for index in features], given)
         options = {"mode": mode, "device": device, "output_dtype": settings.output_dtype(given)}
         self._index = rank.request(Request(Features(tables, features, None), self._rule, options))
@@ -100,6 +94,22 @@ class Kernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
 
     def purge(self) -> None:
         """Loading writes through the cache."""
+
+
+def optimizer_of(config: Any, declared: Mapping[str, Declared]) -> tuple[Optimizer, dict[str, Any]]:
+    """For a group of tables, with all of FBGEMM's arguments for it."""
+    first = declared[config.embedding_tables[0].name]
+    given = _arguments(config.fused_params or {}, first.optimizer_class)
+    rule = settings.optimizer_for(given, first.whole.dtype)
+    if given.get("weight_decay") and not rule.defaults["weight_decay"]:
+        _warn("weight_decay is ignored: it needs Adam, or row-wise Adagrad and a weight_decay_mode")
+    elif given.get("weight_decay") and first.optimizer_class is torch.optim.Adam:
+        _warn("Adam's weight_decay is decoupled, like that of AdamW")
+    return rule, given
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"as in FBGEMM, {message}", SsdtableWarning, stacklevel=1)
 
 
 def _arguments(fused_params: Mapping[str, Any], chosen: type | None) -> dict[str, Any]:

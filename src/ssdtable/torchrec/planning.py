@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -159,13 +159,23 @@ class _Planning:
     ) -> None:
         self._model, self._sharders = model, list(sharders)
         self._kind, self._constraints, self._batch_size = kind, constraints, batch_size or 512
-        by_type = {each.module_type: each for each in sharders if isinstance(each, ours.Sharder)}
-        self._weights = {
-            (path, name): weight
-            for path, module in model.named_modules()
-            if type(module) in by_type
-            for name, weight in by_type[type(module)].shardable_parameters(module).items()
-        }
+        self._weights = dict(self._tables(model, ""))
+
+    def _tables(self, module: nn.Module, path: str) -> Iterator[tuple[tuple[str, str], Any]]:
+        """Those of our sharders, and none inside a module that another takes."""
+        sharder = next((each for each in self._sharders if each.module_type is type(module)), None)
+        if isinstance(sharder, ours.Sharder):
+            yield from (((path, n), w) for n, w in sharder.shardable_parameters(module).items())
+        for name, child in () if sharder else module.named_children():
+            yield from self._tables(child, f"{path}.{name}" if path else name)
+
+    def _beyond_stock_kernels(self, weight: Any, topology: Any) -> bool:
+        own = next(each for each in self._sharders if isinstance(each, ours.Sharder))
+        rule = getattr(weight, "_optimizer_classes", None) or (own.fused_params or {}).get(
+            "optimizer"
+        )
+        adam_on_cpu = "adam" in str(rule).lower() and topology.compute_device == "cpu"
+        return adam_on_cpu or bool(weight.shape[1] % 4)
 
     def run(self, named: Sequence[str] | None, rank: Rank, topology: Any) -> Any:
         ordered = sorted(self._weights.items(), key=lambda each: each[1].nbytes)
@@ -175,6 +185,10 @@ class _Planning:
         # A table stays on SSD once it has a checkpoint there, even if it would now fit in memory.
         record = rank.starting_point()
         on_ssd = {*(named or ()), *(sizes.keys() & (record.tables if record else ()))}
+        on_ssd |= sizes.keys() & rank.source_tables()
+        for (_, name), weight in self._weights.items():
+            if name not in self._constraints and self._beyond_stock_kernels(weight, topology):
+                on_ssd.add(name)
         movable = [name for name in sizes if name not in on_ssd and named is None]
         room = sum(device.storage.hbm or device.storage.ddr for device in topology.devices)
         while True:

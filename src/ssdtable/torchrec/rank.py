@@ -84,6 +84,7 @@ class Rank:
         self.path = checked_path(path)
         self.settings = settings
         self.records = Records(self.path, settings.checkpoints)
+        self.disowned = set(self.records.ids() if settings.overwrite else ())  # checkpoints
         self.tables: dict[str, Declared] = {}
         self.group: dist.ProcessGroup
         self._requests: list[Request] = []
@@ -144,13 +145,15 @@ class Rank:
             io_threads=settings.io_threads,
         )
         try:
+            if not settings.overwrite:
+                self._check_ours(store)
             self._fill(store, self.starting_point())
             shares = zip(self._requests, caches, hosts, strict=True)
             self._modules = [
                 EmbeddingTables(
                     features.tables, feature_table_map=features.table_of_feature, store=store,
                     cache=cache, host_cache=host, optimizer=optimizer, fused=True,
-                    distributed="local", reset_state=settings.reset_state, **options,
+                    distributed="local", **options,
                 )
                 for (features, optimizer, options), cache, host in shares
             ]  # fmt: skip
@@ -161,6 +164,21 @@ class Rank:
             table.weight = None
         self._store = store
         return store
+
+    def _check_ours(self, store: Store) -> None:
+        if foreign := [name for name, table in store.tables.items() if not table.shard]:
+            raise InvalidValueError(f"{store.path} holds other tables, {foreign}; use another path")
+        if store.snapshots and not self.records.ids():
+            raise InvalidValueError(
+                f"{store.path} has snapshots, and {self.records.root} no checkpoint; pass the "
+                "checkpoints= that they were saved with, or overwrite=True to start again"
+            )
+
+    def source_tables(self) -> list[str]:
+        if self.settings.source is None:
+            return []
+        with Store.open(self.settings.source, True, io_memory=READER_MEMORY) as source:
+            return list(source.tables)
 
     def _fill(self, store: Store, record: Record | None) -> None:
         if not (record and self._is_cut_alike(record)):
@@ -213,8 +231,16 @@ class Rank:
         for table in self.tables.values():
             if table.name in record.tables:
                 _check_shape(table, record)
-        if self._position != (record.id, self._revisions(self.store)):
+        if self.position() != record.id:
             self._return_to(self.store, record)
+
+    def position(self) -> str | None:
+        """The checkpoint that the store was last at, unless it has changed since."""
+        revisions = self._revisions(self.store)
+        return self._position[0] if self._position and self._position[1] == revisions else None
+
+    def is_at(self, store: Store, checkpoint: str) -> None:
+        self._position = checkpoint, self._revisions(store)
 
     def _return_to(self, store: Store, record: Record) -> None:
         if self._is_cut_alike(record):
@@ -222,8 +248,11 @@ class Rank:
         else:
             saved = [(t.name, shard) for t, shard in self._shards() if t.name in record.tables]
             _assemble(store, [(s.name(n), s.area, record.blocks(self.path, n)) for n, s in saved])
-            store.commit()
-        self._position = record.id, self._revisions(store)
+        for stored in store._database.manifest.tables.values() if self.settings.reset_state else ():
+            stored.reset_state()
+            store._database.touch(stored, redefined=True)
+        store.commit()
+        self.is_at(store, record.id)
 
     def close(self) -> None:
         for module in self._modules:

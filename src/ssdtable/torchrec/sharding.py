@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import fields
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ from ssdtable.nn import Stats
 from ssdtable.store import Normal, Uniform
 from ssdtable.store.folder import PathLike
 from ssdtable.store.init import Init
-from ssdtable.torchrec.kernel import Kernel, as_tensor
+from ssdtable.torchrec.kernel import Kernel, as_tensor, optimizer_of
 from ssdtable.torchrec.rank import Declared, Rank, Settings
 from ssdtable.torchrec.records import Placed, Whole
 
@@ -214,12 +216,28 @@ class _Sharded(ShardedEmbeddingModule):  # type: ignore[misc]
     ) -> None:
         self._rank, self._declared, self._is_built = rank, declared, False
         super().__init__(module, *arguments, **named)
-        if module.device.type == "cpu":  # TorchRec would drop these weights
-            self.load_state_dict(module.state_dict(), strict=False)
+        # TorchRec would drop weights on the CPU.
+        weights = {key: value for key, value in module.state_dict().items() if not value.is_meta}
+        self.load_state_dict(weights, strict=False)
         self._is_built = True
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        """TorchRec sizes a rank's rows in the ids' dtype, so int32 ids would go to wrong rows."""
+        if any(table.whole.rows >= 2**31 for table in self._declared.values()):
+            features = copy(features)
+            features._values = features.values().long()
+        return super().input_dist(ctx, features)
 
     def _lookup(self, kind: type, sharding: Any, sharding_type: str, /, **named: Any) -> Any:
         groups = sharding._grouped_embedding_configs if sharding_type in SHARDINGS else ()
+        # An error on the owner alone would leave the other ranks waiting.
+        for group in (
+            chain(*sharding._grouped_embedding_configs_per_rank)
+            if sharding_type in SHARDINGS
+            else ()
+        ):
+            if group.compute_kernel == KERNEL:
+                optimizer_of(group, self._declared)
         if not any(group.compute_kernel == KERNEL for group in groups):
             return sharding.create_lookup()
 

@@ -13,7 +13,7 @@ from ssdtable.store import access, arrays
 from ssdtable.store.arrays import Ids
 from ssdtable.store.bulk.staging import SstSequence, Staging
 from ssdtable.store.codec import Addresses, Codec, Records
-from ssdtable.store.manifest import Layout, StoredTable
+from ssdtable.store.manifest import LAST_STEP, Layout, StoredTable
 from ssdtable.store.store import Store
 from ssdtable.store.table import Shard
 
@@ -88,9 +88,13 @@ def _follow(target: StoredTable, area: Area, source: _Source) -> None:
     shard = target.table.shard and Shard(whole_name, area.rows.start, area.columns.start)
     target.table = replace(target.table, init=theirs.init, shard=shard, zero_id=zero_id)
     target.key, target.step = source.stored.key, source.stored.step
+    target.written_step = source.stored.written_step
     if source.stored.optimizer:
         dim = target.table.dim
-        fields = tuple(replace(f, count=1 if f.row_wise else dim) for f in source.stored.fields)
+        fields = tuple(
+            replace(f, count=1 if f.row_wise or f == LAST_STEP else dim)
+            for f in source.stored.fields
+        )
         target.train_with(source.stored.optimizer, fields)
 
 
@@ -136,7 +140,10 @@ def _combine(
         rows[places, to : to + count] = values[:, origin : origin + count]
         for field in (field for field in target.fields if field.name in theirs):
             here, there = out.state[:, ours[field.name] :], records.state[:, theirs[field.name] :]
-            if not field.row_wise:
+            if field == LAST_STEP:
+                steps, last = here[:, 0].view(np.uint32), there[:, 0].view(np.uint32)
+                steps[places] = np.maximum(steps[places], last)
+            elif not field.row_wise:
                 here[places, to : to + count] = there[:, origin : origin + count]
             elif count == len(area.columns):
                 here[places, 0] = there[:, 0]

@@ -15,7 +15,7 @@ from ssdtable.store.arrays import Bytes, Ids
 from ssdtable.store.bulk import sorter
 from ssdtable.store.bulk.naming import Namer
 from ssdtable.store.bulk.staging import Progress, SstSequence, Staging, disk_bytes, staged
-from ssdtable.store.codec import keys_of
+from ssdtable.store.codec import Codec, keys_of
 from ssdtable.store.database import Database
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.table import Table
@@ -90,6 +90,14 @@ class Loader:
                     f'table "{target.table.name}" has rows but no tokens, so tokens cannot be '
                     "matched to them; overwrite it, or use another table"
                 )
+            if target.tokens:
+                engine, first = self._staging.database.engine, target.tokens.count
+                self._staging.database.flush()
+                for taken in access.scan_from(engine, target, Codec([target]), first, 1)[0]:
+                    raise InvalidValueError(
+                        f'table "{target.table.name}" has row {taken} stored without a token, '
+                        "where new tokens would go; delete such rows first"
+                    )
             self.namer = Namer(self._staging, target.tokens, self._budget // 4)
         return self.namer.number(given)
 

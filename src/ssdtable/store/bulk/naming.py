@@ -10,9 +10,10 @@ from ssdtable.store import arrays, tokens
 from ssdtable.store.arrays import BadRowError, Bytes, Ids
 from ssdtable.store.bulk.sorter import Sorter
 from ssdtable.store.bulk.staging import SstSequence, Staging
-from ssdtable.store.codec import ids_of, keys_of
-from ssdtable.store.engines.protocol import KEY_BYTES, Engine
-from ssdtable.store.manifest import Tokens, key_range
+from ssdtable.store.codec import keys_of
+from ssdtable.store.engines.protocol import Engine
+from ssdtable.store.entries import entries
+from ssdtable.store.manifest import Tokens
 
 
 class Namer:
@@ -68,18 +69,17 @@ class Namer:
 
 def copy_tokens(engine: Engine, source: Tokens, staging: Staging) -> Tokens:
     """From another RocksDB."""
-    copy = replace(source, number=staging.database.manifest.take_numbers(2))
-    files = SstSequence(staging)
-    for offset, width in enumerate((source.longest, tokens.INDEX_VALUE_BYTES)):
-        start, end = key_range(source.number + offset)
-        while True:
-            most = MIB // width
-            keys, values = np.empty((most, KEY_BYTES), np.uint8), np.empty((most, width), np.uint8)
-            lengths = np.empty(most, np.int32)
-            if not (count := engine.scan(start, end, keys, values, lengths)):
-                break
-            renumbered = keys_of(copy.number + offset, ids_of(keys[:count]))
-            files.add(renumbered, values[:count], lengths[:count])
-            start = keys[count - 1].tobytes() + b"\0"
+    number = copy_entries(
+        engine, source.number, [source.longest, tokens.INDEX_VALUE_BYTES], staging
+    )
+    return replace(source, number=number)
+
+
+def copy_entries(engine: Engine, first: int, widths: Sequence[int], staging: Staging) -> int:
+    """Those of consecutive numbers, whose values are at most so wide. Returns the new first."""
+    number, files = staging.database.manifest.take_numbers(len(widths)), SstSequence(staging)
+    for offset, width in enumerate(widths):
+        for ids, values, lengths in entries(engine, first + offset, width):
+            files.add(keys_of(number + offset, ids), values, lengths)
     files.finish()
-    return copy
+    return number

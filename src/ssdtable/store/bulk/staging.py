@@ -116,6 +116,8 @@ class Staging:
             for target in targets:
                 database.forget(target.table.name)
                 tables[target.table.name] = target
+                if self._originals[target.table.name] is target:
+                    target.written_step = target.step
                 database.touch(target, redefined=True)
             for keys in replaced:
                 engine.delete_range(*keys)

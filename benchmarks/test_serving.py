@@ -1,0 +1,142 @@
+"""Published stores; and admission and expiry on real ratings."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+from fbgemm_gpu.split_embedding_configs import SparseType
+
+import ssdtable
+from benchmarks import peers
+from benchmarks.isolated import bytes_written
+from benchmarks.page import at_most
+from benchmarks.rounds import interleave
+from benchmarks.warming import load_popular_rows
+from ssdtable.bench.measure import seconds
+
+
+@pytest.fixture(scope="module")
+def served(zipf, disk):
+    with ssdtable.Store.open(zipf.folder / "store", True) as store:
+        store.publish(disk / "served", "int8")
+    return disk / "served"
+
+
+def server(zipf, served, share):
+    """With a cache of that share of the rows."""
+    tables = zipf.workload.tables
+    cache = int(share * sum(table.rows * (table.dim + 8 + 44) for table in tables)) + 2**12
+    module = ssdtable.EmbeddingTables(tables, path=served, cache=cache, optimizer=None)
+    load_popular_rows(module, zipf.workload)
+    return module
+
+
+def test_cached_int8_lookups(benchmark, zipf, served, scale, page):
+    ours = server(zipf, served, 1.02)
+    specs = [
+        (t.name, t.rows, t.dim, SparseType.INT8, inference.EmbeddingLocation.HOST)
+        for t in zipf.workload.tables
+    ]
+    theirs = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        specs,
+        device="cpu",
+        output_dtype=SparseType.FP32,
+        bounds_check_mode=inference.BoundsCheckMode.NONE,
+    )
+    theirs.initialize_weights()
+    for (codes, header), rows in zip(theirs.split_embedding_weights(), zipf.rows(), strict=True):
+        packed = torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(torch.from_numpy(rows))
+        codes.copy_(packed[:, :-8])
+        header.copy_(packed[:, -8:].contiguous().view(torch.float32).half().view(torch.uint8))
+    batches = zipf.take(scale.steps(20))
+    narrow = [(ids.int(), offsets.int()) for ids, offsets in batches]
+    torch.testing.assert_close(ours(*batches[0]), theirs(*narrow[0]), atol=5e-4, rtol=0)
+    ours.reset_stats()
+    contestants = {
+        "ssdtable": partial(peers.seconds_per_step, lambda batch: ours(*batch), batches),
+        "fbgemm": partial(peers.seconds_per_step, lambda batch: theirs(*batch), narrow),
+    }
+    times = interleave(benchmark, 3 * scale.rounds, contestants)
+    assert ours.stats().hit_rate == 1
+    ours.close()
+    ratio = times["ssdtable"].median / times["fbgemm"].median
+    page.table(
+        "int8",
+        ("Contestant", "ms a batch", "Time ÷ FBGEMM's"),
+        ("ssdtable", times["ssdtable"].show(1e-3, 1), at_most(ratio, 1.2)),
+        ("FBGEMM's CPU inference operator", times["fbgemm"].show(1e-3, 1), ""),
+    )
+
+
+def test_latency(benchmark, zipf, served, scale, page):
+    stream, threads = replace(zipf.workload, batch_size=1).batches(1), (1, 2, 8)
+
+    def line(share):
+        cells = []
+        with server(zipf, served, share) as module:
+            for count in threads:
+                calls = [partial(module, *batch) for batch in islice(stream, scale.rows(3000))]
+                with ThreadPoolExecutor(count) as pool:
+                    times = np.array(list(pool.map(seconds, calls))) * 1000
+                cells.append("{:.2f} / {:.2f}".format(*np.percentile(times, [50, 99])))
+        return f"{min(share, 1):.0%}", *cells
+
+    rows = benchmark.pedantic(lambda: [line(share) for share in (0.01, 0.1, 1.02)])
+    page.table("latency", ("Rows cached", *(f"p50 / p99 ms, {n} calling" for n in threads)), *rows)
+
+
+def test_publishing(benchmark, folder, scale, page):
+    table, rng = ssdtable.Table("t", scale.rows(2_000_000), 128), np.random.default_rng(0)
+
+    def publish():
+        before = bytes_written()
+        return seconds(partial(store.publish, folder / "served", "int8")), bytes_written() - before
+
+    with ssdtable.Store.create(folder / "store", [table]) as store:
+        store.bulk_init()
+        store.commit()
+        first = publish()
+        size = sum(file.stat().st_size for file in (folder / "served").rglob("*.sst"))
+        ids = rng.permutation(table.rows)[: table.rows // 100]
+        store.write("t", ids, rng.random((len(ids), 128)))
+        store.commit()
+        second = benchmark.pedantic(publish)
+    share, update = size / table.rows / table.row_bytes, 100 * second[1] / max(1, first[1])
+    page.table(
+        "publish",
+        ("Publishing", "Seconds", "Bytes"),
+        ("The first time", f"{first[0]:.1f}", f"On disk ÷ raw float32: {at_most(share, 0.33)}"),
+        (
+            "After 1% of rows changed",
+            f"{second[0]:.1f}",
+            f"Written, as a % of the first time's: {at_most(update, 3)}",
+        ),
+    )
+
+
+def test_admission_and_expiry(benchmark, scale, page):
+    if "SSDTABLE_REAL_DATA" not in os.environ or scale.divisor > 1:
+        pytest.skip("needs SSDTABLE_REAL_DATA, and has no toy size")
+    script = Path(__file__).parents[1] / "examples/train_ratings.py"
+    file = Path(os.environ["SSDTABLE_REAL_DATA"], "ratings/ratings.dat")
+
+    def line(flags):
+        out = subprocess.check_output([sys.executable, script, file, *flags.split()], text=True)
+        found = (re.findall(each, out)[-1] for each in (r"of ([\d,]+) trained", r"test RMSE (\S+)"))
+        return f"`{flags}`" if flags else "None", *found
+
+    admit, expire = "--admit-after 3", "--expire-after 250"
+    rows = benchmark.pedantic(
+        lambda: [line(each) for each in ("", admit, expire, f"{admit} {expire}")]
+    )
+    page.table("bounded", ("Flags", "Rows stored", "Test RMSE"), *rows)

@@ -1,0 +1,59 @@
+"""How many steps have trained each id of a table with `admit_after`, in a fixed number of bytes.
+
+It is a count-min sketch with conservative update, so it may count too many, never too few. Counts
+depend on the steps' ids alone, and on no order within a step. Its pages are values in the store's
+RocksDB, so commits and snapshots hold it.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdtable._sizes import MIB
+from ssdtable.store.arrays import Ids, pieces
+from ssdtable.store.codec import keys_of
+from ssdtable.store.engines.protocol import MISSING
+from ssdtable.store.table import SKETCH_PAGE_BYTES
+from ssdtable.store.write_queue import WriteQueue
+
+_PROBES = np.arange(1, 4, dtype=np.uint64)[:, None] * np.uint64(0x9E3779B97F4A7C15)
+
+
+class Sketch:
+    def __init__(self, number: int, size_bytes: int) -> None:
+        self._number = number
+        self._pages = np.zeros((size_bytes // SKETCH_PAGE_BYTES, SKETCH_PAGE_BYTES), np.uint8)
+        self._counts = self._pages.reshape(-1)
+        self._dirty = np.zeros(len(self._pages), bool)
+
+    def load(self, queue: WriteQueue) -> None:
+        for piece in pieces(len(self._pages), SKETCH_PAGE_BYTES, MIB):
+            keys = keys_of(self._number, np.arange(piece.start, piece.stop))
+            pages, lengths = queue.get(keys, SKETCH_PAGE_BYTES)
+            self._pages[piece][lengths != MISSING] = pages[lengths != MISSING]
+
+    def save(self, queue: WriteQueue) -> None:
+        dirty = np.flatnonzero(self._dirty)
+        for piece in pieces(len(dirty), SKETCH_PAGE_BYTES, queue.most_bytes // 2):
+            queue.put(keys_of(self._number, dirty[piece]), self._pages[dirty[piece]])
+        self._dirty[:] = False
+
+    def _places(self, ids: Ids) -> NDArray[np.intp]:
+        x = ids.view(np.uint64) + _PROBES
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        return np.asarray((x ^ x >> np.uint64(31)) % np.uint64(len(self._counts)), np.intp)
+
+    def counts(self, ids: Ids) -> NDArray[np.int16]:
+        found: NDArray[np.int16] = self._counts[self._places(ids)].min(axis=0).astype(np.int16)
+        return found
+
+    def raise_to(self, ids: Ids, counts: NDArray[np.int16] | int) -> None:
+        places = self._places(ids)
+        wanted = np.broadcast_to(counts, places.shape).astype(np.uint8)
+        lower = self._counts[places] < wanted
+        np.maximum.at(self._counts, places[lower], wanted[lower])
+        self._dirty[places[lower] // SKETCH_PAGE_BYTES] = True
+
+    def replace_with(self, other: "Sketch") -> None:
+        self._dirty |= (self._pages != other._pages).any(axis=1)
+        self._pages, self._counts = other._pages, other._counts

@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import ssdtable
+from ssdtable.optim import RowwiseAdagrad
+
+IDS = np.random.default_rng(0).zipf(1.2, (6000, 2)) % 10**6
+
+
+@pytest.fixture
+def plan(cli):
+    return lambda *given: json.loads(cli("plan", *given, "--dim", 8, "--batch-size", 100, "--json"))
+
+
+@pytest.mark.parametrize("depth", [0, 8])
+def test_it_predicts_real_training(depth, plan, tmp_path):
+    np.save(file := tmp_path / "ids.npy", IDS)
+    sizes = plan(file, "--lookahead", depth, "--steps-per-second", 2, "--write-ratio", 3)["sizes"]
+    assert sizes[-1]["reads_per_step"] == sizes[-1]["writes_per_step"] == 0
+    tables = [ssdtable.Table(name, None, 8) for name in "ab"]
+    batches = [
+        (torch.from_numpy(part.T.flatten()), torch.arange(201)) for part in np.split(IDS, 60)
+    ]
+    for size in sizes[::3]:
+        with ssdtable.EmbeddingTables(
+            tables, cache=size["cache_bytes"], optimizer=RowwiseAdagrad(), fused=True
+        ) as module:
+            for batch in module.lookahead(batches) if depth else batches:
+                module(*batch).sum().backward()
+            stats = module.stats()
+        assert stats.capacity_rows == size["rows"]
+        assert stats.hit_rate == pytest.approx(size["hit_rate"], abs=0.02)
+        assert stats.rows_read / 60 == pytest.approx(size["reads_per_step"], rel=0.1, abs=1)
+        assert stats.rows_written / 60 == pytest.approx(size["writes_per_step"], rel=0.1, abs=1)
+        assert size["ssd_bytes_per_day"] == pytest.approx(size["writes_per_step"] * 57 * 6 * 86400)
+
+
+def test_every_kind_of_file_gives_the_same_plan(plan, tmp_path):
+    np.save(tmp_path / "ids.npy", ids := IDS[:900])
+    columns = {"user": ids[:, 0], "price": ids[:, 0] / 2, "item": [[f"i{n}"] for n in ids[:, 1]]}
+    pq.write_table(pa.table(columns), tmp_path / "ids.parquet")
+    lines = {
+        "ids.csv": ["\ufeffuser;price;item", *(f"{a};0,5;i{b}" for a, b in ids)],
+        "bare.tsv": [f"{a}\t{b}" for a, b in ids],
+        "day_0": [
+            "\t".join(["1", *["7"] * 13, f"{a:08x}", f"{b:08x}", *[""] * 24]) for a, b in ids
+        ],
+    }
+    for name, text in lines.items():
+        (tmp_path / name).write_text("\r\n".join(text) + "\r\n\r\n")
+    options = "--cache", "30KiB", "60KiB"
+    expected = [size["hit_rate"] for size in plan(tmp_path / "ids.npy", *options)["sizes"]]
+    for name in ("ids.parquet", *lines):
+        found = [size["hit_rate"] for size in plan(tmp_path / name, *options)["sizes"]]
+        assert found == pytest.approx(expected, abs=0.005), name
+    chosen = plan(tmp_path / "ids.csv", "--columns", "item", "--samples", 500)
+    assert (chosen["columns"], chosen["distinct"]) == (["item"], len(set(ids[:500, 1])))
+
+
+def test_it_prints_and_plots(cli, tmp_path):
+    np.save(file := tmp_path / "ids.npy", IDS[:, 0])
+    assert "SSD writes/day" in cli("plan", file, "--dim", 8, "--plot", tmp_path / "out.png")
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert "the minimum is" in cli("plan", file, "--dim", 8, "--cache", "1KiB", status=1)
+    np.save(file, IDS / 2)
+    assert "integers" in cli("plan", file, "--dim", 8, status=1)
+
+
+def test_stats_as_scalars_and_stages_in_a_profile():
+    with ssdtable.EmbeddingBag(9, 2, optimizer=RowwiseAdagrad()) as bag:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for ids in bag.lookahead([torch.tensor([[1, 1]])]):
+                bag(ids).sum().backward()
+                bag.optimizer.step()
+        scalars = bag.stats().scalars("bag/")
+    assert (scalars["bag/lookups"], {type(value) for value in scalars.values()}) == (2, {float})
+    stages = {event.name[10:] for event in profile.events() if event.name.startswith("ssdtable::")}
+    assert stages == {"plan", "prefetch", "stage", "read", "pool", "backward", "update"}
