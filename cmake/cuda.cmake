@@ -1,15 +1,20 @@
 # _cuda: the GPU kernels. Without it, a GPU runs the plain-torch ones.
 if(SSDTABLE_CUDA)
-  # Its version comes first, because an old one would fail the whole build at enable_language.
+  # One that is too old, or refuses this C++ compiler, would fail the whole build at enable_language.
   find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc PATHS /usr/local/cuda/bin NO_CACHE)
   if(nvcc)
-    execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner)
-    string(REGEX MATCH "release ([0-9]+)" banner "${banner}")
-    set(nvcc_version ${CMAKE_MATCH_1})
+    set(host ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX})
+    list(TRANSFORM host PREPEND -ccbin=)
+    execute_process(
+      COMMAND ${nvcc} ${host} -std=c++20 -E -x cu /dev/null
+      RESULT_VARIABLE nvcc_failed ERROR_VARIABLE problem OUTPUT_QUIET)
+    if(nvcc_failed)
+      message(WARNING "${nvcc} cannot compile C++20 here: ${problem}")
+    endif()
   endif()
 endif()
 
-if(nvcc_version GREATER_EQUAL 12)
+if(nvcc AND NOT nvcc_failed)
   set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "")
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second includes PTX, for later GPUs

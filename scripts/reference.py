@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
+from ssdtable.optim import Optimizer
+
 MODULES = ("ssdtable", "ssdtable.optim", "ssdtable.formats", "ssdtable.fbgemm", "ssdtable.torchrec")
 # Classes that users meet, as bases or as results, and do not import.
 MET = (
@@ -32,7 +34,8 @@ def signature(name: str, function: Any) -> str:
 
 def members(kind: type) -> Iterator[tuple[str, Any]]:
     for name, member in vars(kind).items():
-        if name.startswith("_") or name in INHERITED:
+        # torch gives an optimizer's class a `step` of its own when one is first made.
+        if name.startswith("_") or name in INHERITED or (name == "step" and kind is not Optimizer):
             continue
         if isinstance(member, property):
             yield f"{kind.__name__}.{name}", member

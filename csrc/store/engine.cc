@@ -164,7 +164,9 @@ void Engine::ingest(const std::vector<std::string>& paths) {
   const auto lock = use();
   rocksdb::IngestExternalFileOptions options;
   options.move_files = true;
+#if ROCKSDB_MAJOR < 11
   options.write_global_seqno = false;  // RocksDB 7.8 would edit the file, which commits share
+#endif
   check(db_->IngestExternalFile(paths, options));
 }
 

@@ -13,7 +13,7 @@ from tests.support.stores import Gate, Unruly, Wrapper, engines_wrapped, same_bi
 
 def table(**options):
     """It caches 101 rows, and its host tier 500."""
-    options = {"cache": 6100, "host_cache": 30_050, "optimizer": SGD(lr=1), "fused": True} | options
+    options = {"cache": 6500, "host_cache": 32_050, "optimizer": SGD(lr=1), "fused": True} | options
     return ssdtable.Embedding(None, 4, init=ssdtable.Constant(0), **options)
 
 
@@ -34,7 +34,7 @@ def test_rows_that_fit_in_it_never_reach_the_store_before_a_commit(path):
         stats = module.stats()
         assert (stats.rows_read, stats.rows_computed, stats.rows_written) == (0, 400, 0)
         assert stats.rows_from_host > 500
-        assert 20_000 < stats.host_cache_bytes <= stats.host_cache_budget_bytes == 30_050
+        assert 20_000 < stats.host_cache_bytes <= stats.host_cache_budget_bytes == 32_050
     with ssdtable.Store.open(path) as store:
         assert (store.read("weight", range(400)) == 3).all()
 

@@ -15,7 +15,7 @@ from tests.support.stores import Gate, Wrapper, engines_wrapped, stored
 
 def table(**options):
     """Rows start at zero, and `train` adds one to them."""
-    options = {"cache": 6100, "optimizer": SGD(lr=1), "fused": True} | options
+    options = {"cache": 6500, "optimizer": SGD(lr=1), "fused": True} | options
     return ssdtable.Embedding(None, 4, init=ssdtable.Constant(0), **options)
 
 
@@ -39,7 +39,7 @@ def test_stats_count_lookups_and_distinct_ids():
         assert (stats.distinct, stats.distinct_hit_rate) == (5, pytest.approx(0.4))
         assert (stats.rows_read, stats.rows_computed, stats.rows_written) == (1, 2, 3)
         assert (stats.cached_rows, stats.capacity_rows) == (3, 101)
-        assert 0 < stats.cache_bytes <= stats.cache_budget_bytes == 6100
+        assert 0 < stats.cache_bytes <= stats.cache_budget_bytes == 6500
         assert 0 < stats.io_bytes <= stats.io_budget_bytes == 256 << 20
         assert stats.read_wait_seconds > 0
         module.reset_stats()

@@ -3,6 +3,7 @@ import io
 import os
 import pickle
 import random
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -130,6 +131,19 @@ def test_a_pickle_is_never_run(store, tmp_path):
     with pytest.raises(BadFileError, match="pickles more than tensors"):
         formats.load(store, "t", tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_torch_archive_that_was_zipped_again_gives_no_wrong_rows(store, tmp_path):
+    tensors = {name: torch.ones(9, 4) for name in "uvw"}
+    original = saved(lambda file, tensors: torch.save(tensors, file), tensors)
+    with (
+        zipfile.ZipFile(io.BytesIO(original)) as old,
+        zipfile.ZipFile(tmp_path / "a.pt", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    with pytest.raises(BadFileError, match="repacked"):
+        formats.load(store, "t", tmp_path / "a.pt", tensor="w")
 
 
 def test_files_must_agree_and_options_apply(store, tmp_path):

@@ -107,7 +107,7 @@ def test_rows_past_2_to_the_31_elements_of_an_arena(kernels, device):
     module = ssdtable.Embedding(1, 1, optimizer=None, kernels=kernels)
     place = module._groups.place
     dim, slot = 4096, 2**19 + 3
-    arena = place.arena(slot + 1, Table("t", None, dim, "bfloat16"), 0)  # 4 GiB
+    arena = place.arena(slot + 1, Table("t", None, dim, "bfloat16"), 1)  # 4 GiB
     arena.rows[slot] = 3
     tables = [_core.TableFeatures("t", None, [_core.Feature(0, 0, False)])]
     layout = _core.BatchLayout(tables, 1, dim, True)

@@ -145,9 +145,7 @@ def test_an_empty_load_is_no_error(store):
 
 MEASURE = """
     import json, sys
-    import itertools
-
-import numpy as np
+    import numpy as np
     from ssdtable import Store, Table
     from tests.support.processes import memory_mib
     path, engine, call, dim, mib = *sys.argv[1:4], *map(int, sys.argv[4:])
@@ -193,9 +191,7 @@ def test_compaction_after_a_large_load_stays_within_io_memory(path, engine):
 def test_small_chunks_and_many_small_loads_make_few_files(path, engine):
     code = """
         import json, resource, sys
-        import itertools
-
-import numpy as np
+        import numpy as np
         from ssdtable import Store, Table
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         tables = [Table("large", 300_000, 128), Table("small", None, 4)]

@@ -84,6 +84,9 @@ class Stream:
                 self.done += 1
                 self.work.popleft()()
 
+    def synchronize(self):
+        self.record_event().synchronize()
+
     def record_event(self, event=None):
         event = event or Event()
         with _lock:

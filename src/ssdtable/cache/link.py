@@ -88,6 +88,7 @@ class Link:
             # Set aside, so that a commit or an eviction can never run out of memory.
             with gpu.stream(self._down):
                 self._outgoing = torch.empty(ring_bytes, dtype=torch.uint8, device=device)
+            self._down.synchronize()  # its first writer is another stream
         self._unused: deque[tuple[Any, int]] = deque()  # uploads: when they are reached, and bytes
         self._unused_bytes = 0
         self.receiver = Workers("ssdtable-receive", 1)

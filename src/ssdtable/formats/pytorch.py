@@ -5,6 +5,7 @@
 
 import pickle
 import re
+import struct
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from ssdtable.formats.matrix import Matrix, named_dtype
 from ssdtable.formats.source import Choices, Source, bad, choose_tensor
 
 _AGAIN = "load it with torch, and save its tensors again"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a name and of an extra field
 
 
 def _tensors(saved: object, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -28,22 +30,25 @@ def _tensors(saved: object, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from _tensors(value, f"{name}.{key}" if name else str(key))
 
 
-def _check_archive(path: Path) -> int:
-    """Returns the size of its largest member."""
+def _members(path: Path) -> dict[int, int]:
+    """Checks the archive, and gives each member's size by the offset of its data."""
     with path.open("rb") as file:
         if file.read(1) == pickle.PROTO:
             raise bad(path, f"it is a plain pickle, or from torch before 1.6; {_AGAIN}")
-    with zipfile.ZipFile(path) as archive:
+        archive, sizes = zipfile.ZipFile(file), {}
         for member in archive.infolist():
             if "/data/" in member.filename and member.compress_type != zipfile.ZIP_STORED:
                 raise bad(path, f"it was compressed after it was saved; {_AGAIN}")
             if member.filename.endswith("/byteorder") and archive.read(member) != b"little":
                 raise bad(path, f"it was saved on a big-endian machine; {_AGAIN}")
-        return max(member.file_size for member in archive.infolist())
+            file.seek(member.header_offset)
+            lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            sizes[file.tell() + sum(lengths)] = member.file_size
+        return sizes
 
 
 def open_torch(path: Path, choices: Choices) -> Source:
-    largest = _check_archive(path)
+    sizes = _members(path)
     try:
         with path.open("rb") as file, FakeTensorMode(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -58,10 +63,13 @@ def open_torch(path: Path, choices: Choices) -> Source:
     start = getattr(storage, "_checkpoint_offset", None)
     if start is None:
         raise bad(path, f'tensor "{name}" is sparse, quantised or without data')
+    # torch works the offset out, as its own writer would have laid the archive out.
+    if storage is None or sizes.get(start) != storage.nbytes():
+        raise bad(path, f"it was repacked or altered after it was saved; {_AGAIN}")
     dtype = named_dtype(path, str(tensor.dtype).removeprefix("torch."))
     down, across = (stride * dtype.itemsize for stride in tensor.stride())
     offset = start + int(tensor.storage_offset()) * dtype.itemsize
     matrix = Matrix(path, offset, tuple(tensor.shape), dtype, (down, across))
-    if matrix.end(len(tensor)) - start > largest:
+    if matrix.end(len(tensor)) - start > sizes[start]:
         raise bad(path, f'tensor "{name}" claims a shape of {matrix.shape}, and has less data')
     return matrix.source(f'tensor "{name}"')

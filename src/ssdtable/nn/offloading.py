@@ -95,6 +95,8 @@ def offload(
         if options.get("store") is None:
             store.close(commit=False)
         raise
+    if model in made:
+        made[model]._owns_store = options.get("store") is None
     for parent in list(model.modules()):
         parent._modules.update({k: made[m] for k, m in parent._modules.items() if m in made})
     return made.get(model, model)  # type: ignore[return-value]

@@ -96,9 +96,8 @@ def plan(
 
 
 def _device(device: Device, group: dist.ProcessGroup) -> torch.device:
-    return checked_device(
-        ("cuda" if dist.get_backend(group) == "nccl" else "cpu") if device is None else device
-    )
+    usual = "cuda" if "cuda:nccl" in dist.get_backend_config(group) else "cpu"
+    return checked_device(usual if device is None else device)
 
 
 def _topology(

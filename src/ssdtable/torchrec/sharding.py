@@ -218,7 +218,8 @@ class _Sharded(ShardedEmbeddingModule):  # type: ignore[misc]
         super().__init__(module, *arguments, **named)
         # TorchRec would drop weights on the CPU.
         weights = {key: value for key, value in module.state_dict().items() if not value.is_meta}
-        self.load_state_dict(weights, strict=False)
+        if weights:
+            self.load_state_dict({**self.state_dict(), **weights}, strict=False)
         self._is_built = True
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
@@ -229,15 +230,13 @@ class _Sharded(ShardedEmbeddingModule):  # type: ignore[misc]
         return super().input_dist(ctx, features)
 
     def _lookup(self, kind: type, sharding: Any, sharding_type: str, /, **named: Any) -> Any:
-        groups = sharding._grouped_embedding_configs if sharding_type in SHARDINGS else ()
+        if sharding_type not in SHARDINGS:
+            return sharding.create_lookup()
         # An error on the owner alone would leave the other ranks waiting.
-        for group in (
-            chain(*sharding._grouped_embedding_configs_per_rank)
-            if sharding_type in SHARDINGS
-            else ()
-        ):
+        for group in chain(*sharding._grouped_embedding_configs_per_rank):
             if group.compute_kernel == KERNEL:
                 optimizer_of(group, self._declared)
+        groups = sharding._grouped_embedding_configs
         if not any(group.compute_kernel == KERNEL for group in groups):
             return sharding.create_lookup()
 
