@@ -23,6 +23,7 @@ from benchmarks.page import at_most
 from benchmarks.rounds import interleave
 from benchmarks.warming import load_popular_rows
 from ssdtable.bench.measure import seconds
+from ssdtable.store.publishing import MOST_UPDATES
 
 
 @pytest.fixture(scope="module")
@@ -96,30 +97,39 @@ def test_latency(benchmark, zipf, served, scale, page):
 
 
 def test_publishing(benchmark, folder, scale, page):
-    table, rng = ssdtable.Table("t", scale.rows(2_000_000), 128), np.random.default_rng(0)
+    table, rng = ssdtable.Table("t", scale.rows(1_000_000), 128), np.random.default_rng(0)
 
     def publish():
         before = bytes_written()
         return seconds(partial(store.publish, folder / "served", "int8")), bytes_written() - before
+
+    def update():
+        ids = rng.permutation(table.rows)[: table.rows // 100]
+        store.write("t", ids, rng.random((len(ids), 128)))
+        store.commit()
+        return publish()
 
     with ssdtable.Store.create(folder / "store", [table]) as store:
         store.bulk_init()
         store.commit()
         first = publish()
         size = sum(file.stat().st_size for file in (folder / "served").rglob("*.sst"))
-        ids = rng.permutation(table.rows)[: table.rows // 100]
-        store.write("t", ids, rng.random((len(ids), 128)))
-        store.commit()
-        second = benchmark.pedantic(publish)
-    share, update = size / table.rows / table.row_bytes, 100 * second[1] / max(1, first[1])
+        updates = benchmark.pedantic(lambda: [update() for _ in range(scale.steps(MOST_UPDATES))])
+    times, written = np.array(updates).T
+    share, percents = size / table.rows / table.row_bytes, 100 * written / max(1, first[1])
     page.table(
         "publish",
         ("Publishing", "Seconds", "Bytes"),
         ("The first time", f"{first[0]:.1f}", f"On disk ÷ raw float32: {at_most(share, 0.33)}"),
         (
-            "After 1% of rows changed",
-            f"{second[0]:.1f}",
-            f"Written, as a % of the first time's: {at_most(update, 3)}",
+            "After 1% of rows changed, the most before a compaction",
+            f"{np.median(times):.1f}",
+            f"Written, as a % of the first time's: {at_most(percents[:-1].max(), 3)}",
+        ),
+        (
+            f"The mean of {len(times)} such updates, the last of which compacts",
+            f"{times.mean():.1f}",
+            f"The same: {at_most(percents.mean(), 3)}",
         ),
     )
 

@@ -32,7 +32,7 @@ void bind_store(nb::module_& m) {
   nb::class_<FieldCopy>(m, "FieldCopy").def(nb::init<int64_t, int64_t, int64_t>());
   nb::class_<Layout>(m, "Layout").def(nb::init<int64_t, std::vector<FieldCopy>>());
   nb::class_<TableCodec>(m, "TableCodec")
-      .def(nb::init<std::string, uint32_t, Initializer, std::vector<Layout>, int>());
+      .def(nb::init<std::string, uint32_t, Initializer, std::vector<Layout>, int, Dtype>());
 
   nb::class_<Codec>(m, "Codec")
       .def(nb::init<int64_t, Dtype, std::vector<float>, std::vector<TableCodec>>())

@@ -84,8 +84,7 @@ int64_t Codec::decode(const uint16_t* tables, const int64_t* ids, ConstBytes val
     const TableCodec& table = codecs.at(tables[i]);
     std::ranges::copy(initial_state, state[i]);
     if (lengths[i] == kMissing) {
-      table.init.fill(ids[i], dim, fresh.data());
-      narrow(dtype, fresh.data(), dim, rows[i]);
+      initial_row(table, ids[i], fresh.data(), rows[i]);
       ++computed;
       continue;
     }
@@ -103,15 +102,24 @@ int64_t Codec::decode(const uint16_t* tables, const int64_t* ids, ConstBytes val
   return computed;
 }
 
+void Codec::initial_row(const TableCodec& table, int64_t id, float* scratch, uint8_t* out) const {
+  table.init.fill(id, dim, scratch);
+  if (table.trained != dtype) {
+    with_dtype(table.trained, [&]<class T>(T) {
+      for (int64_t c = 0; c < dim; ++c) scratch[c] = T::widen(T::nearest(scratch[c]));
+    });
+  }
+  narrow(dtype, scratch, dim, out);
+}
+
 void Codec::initial(int64_t first_id, Bytes keys, Bytes values) const {
   SSDTABLE_CHECK(values.columns == 1 + row_bytes() && keys.rows == values.rows);
   const TableCodec& table = codecs.front();
   std::vector<float> fresh(dim);
   for (int64_t i = 0; i < keys.rows; ++i) {
     Key{table.number, first_id + i}.encode(keys[i]);
-    table.init.fill(first_id + i, dim, fresh.data());
     values[i][0] = 0;
-    narrow(dtype, fresh.data(), dim, values[i] + 1);
+    initial_row(table, first_id + i, fresh.data(), values[i] + 1);
   }
 }
 

@@ -33,6 +33,7 @@ struct TableCodec {
   Initializer init;
   std::vector<Layout> layouts;  // by tag
   int write_tag;                // the layout that is exactly the state, or -1 if there is none
+  Dtype trained;                // an initial row is rounded to this first
 };
 
 struct Codec {
@@ -54,6 +55,9 @@ struct Codec {
 
   // The keys and stateless values of the first table's initial rows, from `first_id` up.
   void initial(int64_t first_id, Bytes keys, Bytes values) const;
+
+ private:
+  void initial_row(const TableCodec& table, int64_t id, float* scratch, uint8_t* out) const;
 };
 
 // One row. It is rounded to nearest, and `out` need not be aligned.

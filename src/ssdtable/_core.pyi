@@ -59,6 +59,7 @@ class TableCodec:
         init: Initializer,
         layouts: Sequence[Layout],
         write_tag: int,
+        trained: Dtype,
         /,
     ) -> None: ...
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -43,12 +44,21 @@ def test_it_predicts_real_training(depth, plan, tmp_path):
 def test_every_kind_of_file_gives_the_same_plan(plan, tmp_path):
     np.save(tmp_path / "ids.npy", ids := IDS[:900])
     columns = {"user": ids[:, 0], "price": ids[:, 0] / 2, "item": [[f"i{n}"] for n in ids[:, 1]]}
+    columns |= {"__index_level_0__": np.arange(900), "place": [{"x": 1}] * 900}
     pq.write_table(pa.table(columns), tmp_path / "ids.parquet")
     lines = {
         "ids.csv": ["\ufeffuser;price;item", *(f"{a};0,5;i{b}" for a, b in ids)],
         "bare.tsv": [f"{a}\t{b}" for a, b in ids],
         "day_0": [
             "\t".join(["1", *["7"] * 13, f"{a:08x}", f"{b:08x}", *[""] * 24]) for a, b in ids
+        ],
+        "text.tsv": ["user\titem", *(f"u{a}\ti{b}" for a, b in ids)],
+        "spaced.txt": [f"{a} {b}" for a, b in ids],
+        "ratings.dat": [f"{a}::{b}::4.5" for a, b in ids],
+        "pandas.csv": [",user,items", *(f'{n},{a},"[{b}]"' for n, (a, b) in enumerate(ids))],
+        "test.csv": [
+            ",".join([*(f"I{n}" for n in range(13)), *(f"C{n}" for n in range(26))]),
+            *(",".join([*["7"] * 13, f"{a:08x}", f"{b:08x}", *[""] * 24]) for a, b in ids),
         ],
     }
     for name, text in lines.items():
@@ -58,6 +68,7 @@ def test_every_kind_of_file_gives_the_same_plan(plan, tmp_path):
     for name in ("ids.parquet", *lines):
         found = [size["hit_rate"] for size in plan(tmp_path / name, *options)["sizes"]]
         assert found == pytest.approx(expected, abs=0.005), name
+    assert plan(tmp_path / "ids.csv")["left_out"] == ["price"]
     chosen = plan(tmp_path / "ids.csv", "--columns", "item", "--samples", 500)
     assert (chosen["columns"], chosen["distinct"]) == (["item"], len(set(ids[:500, 1])))
 
@@ -69,6 +80,13 @@ def test_it_prints_and_plots(cli, tmp_path):
     assert "the minimum is" in cli("plan", file, "--dim", 8, "--cache", "1KiB", status=1)
     np.save(file, IDS / 2)
     assert "integers" in cli("plan", file, "--dim", 8, status=1)
+    for text, message in (
+        ("", "empty|no rows"),
+        ('{"a": 1, "b": 2}', "not a table"),
+        ("1,2\n3,4\n5", "line 3"),
+    ):
+        (file := tmp_path / "ids.csv").write_text(text)
+        assert re.search(message, cli("plan", file, "--dim", 8, status=1))
 
 
 def test_stats_as_scalars_and_stages_in_a_profile():

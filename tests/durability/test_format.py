@@ -29,6 +29,7 @@ def contents(store):
             "rows": store.read(name, wanted).tolist(),
             "state": {k: v.tolist() for k, v in store.read_state(name, wanted).items()},
         }
+    found["tokens"] = store.tokens_of("words", range(3))
     return found
 
 
@@ -44,6 +45,27 @@ def test_format_1_opens_whole(old, engine):
         assert contents(store) == expected["last commit"]
         store.restore("epoch 1")
         assert contents(store) == expected["epoch 1"]
+
+
+def test_format_1_keeps_tokens_counts_and_last_steps(old, engine):
+    optimizer = ssdtable.optim.SGD()
+    with ssdtable.Embedding(
+        None, 2, name="admitting", path=old, engine=engine, optimizer=optimizer, fused=True
+    ) as module:
+        assert module.store.ids_of("words", ["queen", b"\xff"]).tolist() == [1, 2]
+        module(torch.tensor([3, 4])).sum().backward()  # 3 has had two steps of three, and 4 one
+        assert module.store.expire(2, "admitting") == 1
+        assert stored(module.store, "admitting")[0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_format_1_serves_and_takes_an_update(dtype, old, tmp_path, engine):
+    served = shutil.copytree(f"{FIXTURE}-{dtype}", tmp_path / "served")
+    with Store.open(served, engine=engine) as server, Store.open(old, engine=engine) as store:
+        assert contents(server) == json.loads(EXPECTED.read_text())[dtype]
+        store.write("sgd", [0], [[2, 2, 2]])
+        assert (store.publish(served).written, server.refresh()) == (1, True)
+        assert server.read("sgd", [0]).tolist() == [[2, 2, 2]]
 
 
 def test_format_1_goes_on_training_from_its_step_and_state(old, engine):

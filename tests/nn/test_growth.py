@@ -78,6 +78,25 @@ def test_an_expired_id_must_be_admitted_again():
         assert (table.read([1, 2]) != before).any(1).tolist() == [False, True]
 
 
+def test_frequent_expiry_starves_no_id_and_writes_renew_no_other_row():
+    with ssdtable.Embedding(None, 4, optimizer=SGD(), admit_after=3) as table:
+        table.store.bulk_load("weight", np.ones((5, 4)))
+        for turn in range(60):
+            step(table, [9, 7] if turn >= 20 and turn % 5 == 0 else [9])
+            table.write([100], torch.ones(1, 4))
+            if turn % 2:
+                table.store.expire(20)
+        assert stored_ids(table) == [7, 9, 100]
+
+
+def test_stored_rows_go_on_training_when_admission_is_turned_on_or_raised(path):
+    for needed in (None, 2, 9):
+        with ssdtable.Embedding(9, 4, path=path, optimizer=SGD(0.1), admit_after=needed) as table:
+            before = table.read([1])
+            step(table, [1])
+            assert not torch.equal(table.read([1]), before)
+
+
 def test_bits_depend_on_neither_cache_nor_resuming(tmp_path, engine):
     def run(name, cache, stop):
         def opened(folder):

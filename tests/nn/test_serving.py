@@ -10,6 +10,7 @@ from ssdtable import Normal, Store, Table, formats
 from ssdtable.cli import main
 from ssdtable.kernels import available
 from ssdtable.optim import Adam
+from ssdtable.store.publishing import MOST_UPDATES
 from tests.support.stores import same_bits, stored
 
 RNG = np.random.default_rng(0)
@@ -71,6 +72,31 @@ def test_an_int8_store_is_small_and_so_is_an_update(path, served, capsys):
     assert added < 0.03 * sum(first.values())
     with ssdtable.Embedding(20_000, 128, path=served, optimizer=None, cache="1MiB") as table:
         assert table.stats().capacity_rows > 2**20 / 200
+
+
+def test_updates_rewrite_nothing_until_there_are_many_or_rows_are_outdated(served, engine):
+    with Store.create(None, [Table("t", 5000, 32)], engine=engine) as store:
+        store.bulk_init()
+        store.publish(served, "int8")
+        first, kept = disk(served), []
+        for turn in range(MOST_UPDATES):
+            store.write("t", range(turn, 5000, 500), np.ones((10, 32)))
+            store.delete("t", [turn + 100])
+            store.publish(served)
+            kept.append(first.items() <= disk(served).items())
+        assert kept == [True] * (MOST_UPDATES - 1) + [False]
+        store.delete("t", range(500, 5000))
+        store.publish(served)
+        assert sum(disk(served).values()) < sum(first.values()) / 2
+
+
+def test_a_row_is_published_alike_whether_it_is_stored_or_computed(served, tmp_path):
+    with Store.create(None, [Table("t", 200, 16, "bfloat16", Normal())]) as store:
+        store.publish(served, "int8")
+        store.bulk_init()
+        store.publish(tmp_path / "whole", "int8")
+    with Store.open(served) as lazy, Store.open(tmp_path / "whole") as whole:
+        assert same_bits(lazy.read("t", range(200)), stored(whole, "t")[1])
 
 
 def test_a_reader_follows_changes_and_keeps_the_rest_of_its_cache(served, engine):
@@ -144,9 +170,11 @@ def test_tokens_are_published_and_rows_export(served, tmp_path):
             store.bulk_load("t", (words, [[1, 2]] * len(words)))
             store.publish(served, "int4")
         store.drop_table("gone")
-        store.publish(served)
+        store.add_table(Table("new", 1, 1))
+        assert store.publish(served).dropped == ["gone"]
     with Store.open(served) as store:
-        assert (list(store.tables), store.ids_of("t", ["c", "a"]).tolist()) == (["t"], [2, 0])
+        assert {t.name: t.dtype for t in store.tables.values()} == {"t": "int4", "new": "int4"}
+        assert store.ids_of("t", ["c", "a"]).tolist() == [2, 0]
         formats.export(store, "t", tmp_path / "a.txt")
     assert (tmp_path / "a.txt").read_text() == "3 2\na 1 2\nb 1 2\nc 1 2\n"
 
@@ -163,6 +191,8 @@ def test_what_cannot_be_done_to_or_with_a_published_store(path, served, tmp_path
             (lambda: store.publish(served, "int4"), "published as int8"),
             (lambda: store.publish(tmp_path / "other"), "a store for training"),
             (lambda: store.publish(path), "inside the store"),
+            (lambda: store.publish(tmp_path / "other/work/x"), "inside the store"),
+            (lambda: Store.open(tmp_path / "other", True).publish(served), "none of them"),
             (lambda: store.add_table(Table("q", 1, 1, "int8")), "make it of floats"),
             (lambda: Store.open(served).delete("weight", [1]), "is published"),
             (lambda: ssdtable.Embedding(9, 2, path=served, optimizer=Adam()), "optimizer=None"),

@@ -1,5 +1,6 @@
 """A user's ids from a file, a column for each feature. Only which ids are equal matters."""
 
+import re
 from array import array
 from collections.abc import Sequence
 from itertools import islice
@@ -12,13 +13,16 @@ import pyarrow.dataset
 from numpy.typing import NDArray
 
 from ssdtable.formats import delimited
-from ssdtable.formats.columns import ID
+from ssdtable.formats.columns import ID, INDEX_NAMES
 from ssdtable.formats.registry import by_extension
 from ssdtable.formats.source import bad, find_column, reading
 from ssdtable.formats.text import NUMBER
 from ssdtable.store.arrays import Ids
 
-_CRITEO_FIELDS, _CRITEO_IDS = 40, range(14, 40)
+_CRITEO_FIELDS = (39, 40)  # without the label, and with it
+_CRITEO_IDS = 26
+_CRITEO_ID = re.compile(r"[0-9a-f]{8}")
+_ARROW_IDS = re.compile(r"u?int\d+|(large_)?(string|binary)(_view)?")
 
 
 class Column(NamedTuple):
@@ -27,45 +31,55 @@ class Column(NamedTuple):
     offsets: Ids  # `[samples + 1]`: a sample may have any number of ids
 
 
-def read_trace(path: Path, wanted: Sequence[str] | None, samples: int) -> list[Column]:
+class Trace(NamedTuple):
+    columns: list[Column]
+    left_out: list[str]
+
+
+def read_trace(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     readers = {"npy": _from_npy, "parquet": _from_parquet}
     kind = "parquet" if path.is_dir() else by_extension(path)
     with reading(path):
-        columns = readers.get(kind or "", _from_text)(path, wanted, samples)
-    if not any(len(column.ids) for column in columns):
+        trace = readers.get(kind or "", _from_text)(path, wanted, samples)
+    if not any(len(column.ids) for column in trace.columns):
         raise bad(path, "it has no column of ids; those are of integers or text")
-    return columns
+    return trace
 
 
 def _chosen(
     path: Path, names: list[str], wanted: Sequence[str] | None, usual: Sequence[int]
-) -> Sequence[int]:
-    return [find_column(path, names, name) for name in wanted] if wanted else usual
+) -> tuple[Sequence[int], list[str]]:
+    """With the names of the others."""
+    chosen = [find_column(path, names, name) for name in wanted] if wanted else usual
+    return chosen, [name for at, name in enumerate(names) if at not in chosen]
 
 
-def _from_npy(path: Path, wanted: Sequence[str] | None, samples: int) -> list[Column]:
+def _from_npy(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     ids: NDArray[Any] = np.lib.format.open_memmap(path, "r")
     if ids.dtype.kind not in "iu" or not 1 <= ids.ndim <= 3 or ids.size == 0:
         problem = f"its array is {ids.shape} of {ids.dtype}"
-        raise bad(
-            path,
-            f"{problem}, not [samples], [samples, features] or [samples, features, ids] integers",
-        )
+        shapes = "[samples], [samples, features] or [samples, features, ids]"
+        raise bad(path, f"{problem}, not {shapes} integers")
     ids = ids[:samples].reshape(min(samples, len(ids)), *(*ids.shape[1:], 1, 1)[:2])
     names, offsets = list(map(str, range(ids.shape[1]))), np.arange(len(ids) + 1) * ids.shape[2]
-    chosen = _chosen(path, names, wanted, range(len(names)))
-    return [Column(names[at], np.asarray(ids[:, at], np.int64).ravel(), offsets) for at in chosen]
+    chosen, left_out = _chosen(path, names, wanted, range(len(names)))
+    columns = [Column(names[at], ids[:, at].astype(np.int64).ravel(), offsets) for at in chosen]
+    return Trace(columns, left_out)
 
 
-def _from_parquet(path: Path, wanted: Sequence[str] | None, samples: int) -> list[Column]:
+def _from_parquet(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     data = pyarrow.dataset.dataset(path)
-    kinds = [str(getattr(field.type, "value_type", field.type)) for field in data.schema]
+    names = data.schema.names
     usual = [
-        at for at, kind in enumerate(kinds) if "int" in kind or "string" in kind or "binary" in kind
+        at
+        for at, field in enumerate(data.schema)
+        if _ARROW_IDS.fullmatch(str(getattr(field.type, "value_type", field.type)))
+        and not field.name.startswith("__index_level_")  # pandas'
     ]
-    names = [data.schema.names[at] for at in _chosen(path, data.schema.names, wanted, usual)]
-    table = data.head(samples, columns=list(dict.fromkeys(names)))
-    return [_arrow_column(name, table[name].combine_chunks()) for name in names]
+    chosen, left_out = _chosen(path, names, wanted, usual)
+    table = data.head(samples, columns=list({names[at] for at in chosen}))
+    columns = [_arrow_column(names[at], table[names[at]].combine_chunks()) for at in chosen]
+    return Trace(columns, left_out)
 
 
 def _arrow_column(name: str, values: pa.Array) -> Column:
@@ -78,28 +92,46 @@ def _arrow_column(name: str, values: pa.Array) -> Column:
     return Column(name, ids, present[offsets])
 
 
-def _from_text(path: Path, wanted: Sequence[str] | None, samples: int) -> list[Column]:
+def _from_text(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     sample, rows = delimited.cells(path)
-    first = sample[0]
-    criteo = len(first) == _CRITEO_FIELDS and first[0] in ("0", "1")
-    header = not criteo and not any(NUMBER.fullmatch(cell) for cell in first)
+    first = sample[0] if sample else ["{"]
+    if first[0].startswith("{"):
+        raise bad(path, "it is not a table of cells; save the ids as CSV or Parquet")
+    header = not any(NUMBER.fullmatch(cell) or cell.startswith("[") for cell in first)
     names = first if header else list(map(str, range(len(first))))
-    below = [row for row in sample[header:] if len(row) == len(first)]
-    usual = [
-        at
-        for at, cells in enumerate(zip(*below, strict=True))
-        if any(cells)
-        and not any(NUMBER.fullmatch(c) and not ID.fullmatch(c) and not c.isalnum() for c in cells)
-    ]
-    chosen = _chosen(path, names, wanted, _CRITEO_IDS if criteo else usual)
-    numbers: dict[str, int] = {"": -1}
-    found = array("q")
+    below = list(zip(*(row for row in sample[header:] if len(row) == len(first)), strict=True))
+    chosen, left_out = _chosen(path, names, wanted, _usual_columns(names, below))
+    numbers: dict[str, int] = {}
+    found = [(array("q"), array("q", [0])) for _ in chosen]
     for line, row in islice(rows, header, header + samples):
         if not max(chosen, default=0) < len(row) or any(map(str.strip, row[len(first) :])):
             raise bad(path, f"it has {len(row)} cells, not {len(first)}", f"line {line}")
-        found.extend([numbers.setdefault(row[at].strip(), len(numbers)) for at in chosen])
-    table = np.asarray(found).reshape(-1, len(chosen) or 1).T
+        for at, (ids, offsets) in zip(chosen, found, strict=True):
+            for item in _items(row[at].strip()):
+                ids.append(numbers.setdefault(item, len(numbers)))
+            offsets.append(len(ids))
+    columns = zip(chosen, found, strict=True)
+    return Trace([Column(names[at], *map(np.asarray, both)) for at, both in columns], left_out)
+
+
+def _items(cell: str) -> list[str]:
+    if cell[:1] == "[" and cell[-1] == "]":
+        return cell[1:-1].replace(",", " ").split()
+    return [cell] if cell else []
+
+
+def _usual_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> Sequence[int]:
+    features = [cell for cells in columns[-_CRITEO_IDS:] for cell in cells if cell]
+    if len(columns) in _CRITEO_FIELDS and all(map(_CRITEO_ID.fullmatch, features)):
+        return range(len(columns))[-_CRITEO_IDS:]
+
+    def is_fraction(item: str) -> bool:
+        return bool(NUMBER.fullmatch(item)) and not ID.fullmatch(item) and not item.isalnum()
+
     return [
-        Column(names[at], ids[ids >= 0], np.append(0, (ids >= 0).cumsum()))
-        for at, ids in zip(chosen, table, strict=False)
+        at
+        for at, cells in enumerate(columns)
+        if any(cells)
+        and not (at == 0 and names[0] in INDEX_NAMES)
+        and not any(is_fraction(item) for cell in cells for item in _items(cell))
     ]

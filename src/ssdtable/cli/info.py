@@ -16,7 +16,8 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json(info)
         return 0
-    print(f"Store at {info['path']}: format {info['format']}, seed {info['seed']}")
+    kind = "Published store" if info["published"] else "Store"
+    print(f"{kind} at {info['path']}: format {info['format']}, seed {info['seed']}")
     print(f"Commit {info['commit']} of {info['time']}: {format_size(info['disk_bytes'])} on disk")
     if info["meta"]:
         print(f"Meta: {json.dumps(info['meta'])}")

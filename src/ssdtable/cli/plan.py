@@ -5,20 +5,23 @@ from importlib.util import find_spec
 from typing import Any
 
 from ssdtable import _core, optim
-from ssdtable._arguments import integer, real
+from ssdtable._arguments import integer, one_of, real
 from ssdtable._sizes import MIB, format_size
 from ssdtable.bench.sizing import Run, Sizing
 from ssdtable.bench.traces import read_trace
 from ssdtable.cli.display import print_json, print_table, status_line
 from ssdtable.errors import InvalidValueError, MissingExtraError
 from ssdtable.formats.reading import absolute
-from ssdtable.store import Table
+from ssdtable.store.table import DTYPES, Table
+
+_SUMMARY = "{samples:,} samples in {steps:,} steps, with {distinct:,} distinct rows"
+_HEADER = "cache", "rows", "hit rate", "of distinct", "reads/step", "writes/step", "SSD writes/day"
 
 
 def run(arguments: Namespace) -> int:
     if arguments.plot and not find_spec("matplotlib"):
         raise MissingExtraError("--plot needs matplotlib: pip install 'ssdtable[plot]'")
-    table = Table("ids", None, arguments.dim, arguments.dtype)
+    table = Table("ids", None, arguments.dim, one_of("--dtype", arguments.dtype, DTYPES))
     settings = Run(
         table.dim,
         table.dtype,
@@ -31,31 +34,21 @@ def run(arguments: Namespace) -> int:
     with status_line() as announce:
         announce("Reading ids")
         samples = integer("--samples", arguments.samples, 1)
-        columns = read_trace(absolute(arguments.ids), arguments.columns, samples)
+        columns, left_out = read_trace(absolute(arguments.ids), arguments.columns, samples)
         announce("Replaying them")
         sizing = Sizing(columns, settings)
         sizes = [sizing.at(size) for size in arguments.cache or sizing.usual_sizes()]
     names = [column.name for column in columns]
     counts = {key: getattr(sizing, key) for key in ("samples", "steps", "distinct")}
     if arguments.json:
-        print_json({"columns": names, **counts, "sizes": sizes})
+        print_json({"columns": names, "left_out": left_out, **counts, "sizes": sizes})
     else:
-        print(
-            "{samples:,} samples in {steps:,} steps, with {distinct:,} distinct rows".format(
-                **counts
-            )
-        )
-        print(f"A table for each of the columns {ascii(names)[1:-1]}\n")
-        header = (
-            "cache",
-            "rows",
-            "hit rate",
-            "of distinct",
-            "reads/step",
-            "writes/step",
-            "SSD writes/day",
-        )
-        print_table(header, list(map(_line, sizes)))
+        print(_SUMMARY.format(**counts))
+        print(f"A table for each of the columns {ascii(names)[1:-1]}")
+        if left_out:
+            print(f"Left out, unless --columns names them: {ascii(left_out)[1:-1]}")
+        print()
+        print_table(_HEADER, list(map(_line, sizes)))
         print(f"\nA day is at {settings.steps_per_second:g} steps a second.", end=" ")
         print(f"Rows stored beforehand add {sizing.distinct / sizing.steps:,.1f} reads a step.")
     if arguments.plot:
@@ -76,10 +69,8 @@ def _line(size: dict[str, Any]) -> list[str]:
 def _plot(path: str, sizes: list[dict[str, Any]]) -> None:
     from matplotlib.figure import Figure
 
-    figure, mebibytes = (
-        Figure((9, 3.5), layout="constrained"),
-        [s["cache_bytes"] / MIB for s in sizes],
-    )
+    figure = Figure((9, 3.5), layout="constrained")
+    mebibytes = [size["cache_bytes"] / MIB for size in sizes]
     panels = {
         "hit rate": {"hit_rate": "of lookups", "distinct_hit_rate": "of a batch's distinct ids"},
         "rows a step": {"reads_per_step": "read", "writes_per_step": "written"},

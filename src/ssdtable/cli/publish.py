@@ -15,4 +15,6 @@ def run(arguments: Namespace) -> int:
         done = store.publish(arguments.destination, arguments.dtype, progress=bar)
     size = format_size(done.written_bytes)
     print(f"Published {done.written:,} new or changed rows ({size}), and deleted {done.deleted:,}.")
+    for name in done.dropped:
+        print(f'Dropped table "{name}", which the store no longer has.')
     return 0

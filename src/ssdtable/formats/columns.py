@@ -14,7 +14,7 @@ from ssdtable.formats.text import INTEGER, NUMBER
 ID = re.compile(r"-?(0|[1-9]\d{0,19})([.,]0+)?|-?\d\.\d{18}e\+(0\d|1[0-4])", re.A)
 
 _NULLS = {"", "na", "n/a", "#n/a", "null", "none"}
-_INDEX_NAMES = ("", "Unnamed: 0")  # pandas' and R's
+INDEX_NAMES = ("", "Unnamed: 0")  # pandas' and R's
 _TOKEN_NAMES = ("token", "word")
 _GROUPED = re.compile(r"[+-]?\d[\d.,' ]*\d|#[A-Z/0]+[!?]", re.A)  # as a spreadsheet mangles one
 
@@ -121,7 +121,7 @@ def work_out(path: Path, sample: list[list[str]], width: int, choices: Choices) 
     names = [name.removeprefix("# ") for name in first] if header else list(map(str, range(width)))
 
     label = id_column(path, names, choices.id_column)
-    index = 0 if header and names[0] in _INDEX_NAMES and width > 1 else None
+    index = 0 if header and names[0] in INDEX_NAMES and width > 1 else None
     used = [at for at in range(width) if any(columns[at]) or (header and names[at] and at != index)]
     if label is None and choices.id_column is None and width > 1:
         label = _implied_label(path, names if header else None, columns, used, index, choices)

@@ -31,6 +31,9 @@ class _Dialect(NamedTuple):
     skipinitialspace: bool
 
     def reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        if self.delimiter == "::":  # MovieLens's
+            tabbed = (line.replace("::", "\t") for line in lines)
+            return self._replace(delimiter="\t").reader(tabbed, strict)
         return csv.reader(lines, strict=strict, **self._asdict())
 
 
@@ -88,7 +91,14 @@ def open_delimited(path: Path, choices: Choices) -> Source:
 def cells(path: Path) -> tuple[list[list[str]], Iterator[tuple[int, list[str]]]]:
     """Any such file's first rows, and all of them with their lines. Blank ones are left out."""
     data, _ = text.sample(path)
-    dialect = _dialect(data)
+
+    def splits_evenly(dialect: _Dialect) -> tuple[bool, bool]:
+        widths = list(map(len, _sample_rows(data, dialect))) or [1]
+        even = len(set(widths)) == 1 < widths[0]
+        return even, even or (dialect.delimiter != " " and statistics.mode(widths) > 1)
+
+    dialects = [_Dialect(each, csv.QUOTE_MINIMAL, True) for each in (*"\t;|,", "::", " ")]
+    dialect = max(dialects, key=splits_evenly)
     rows = ((line, row) for line, row in _rows(path, dialect) if any(map(str.strip, row)))
     return _sample_rows(data, dialect), rows
 

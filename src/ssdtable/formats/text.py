@@ -39,7 +39,7 @@ def sample(path: Path) -> Sample:
             if not (more := file.read(max(_SAMPLE_BYTES, len(data)))):
                 break
             data += more
-        ended, share = not file.read(1), raw.tell() / path.stat().st_size
+        ended, share = not file.read(1), raw.tell() / max(1, path.stat().st_size)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise bad(path, "it is in UTF-16; save it as UTF-8")
     data = data.removeprefix(codecs.BOM_UTF8)

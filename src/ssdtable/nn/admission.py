@@ -7,6 +7,8 @@ import numpy as np
 from ssdtable.kernels.protocol import Sums, Terms
 from ssdtable.nn.gradients import summed
 from ssdtable.nn.groups import Group, Groups
+from ssdtable.store.expiry import recount
+from ssdtable.store.sketch import ADMITTED
 
 
 def admit(
@@ -18,10 +20,13 @@ def admit(
     kept, waiting = np.ones(len(rows), bool), []
     for stored, start, stop in zip(tables, rows.starts, rows.starts[1:], strict=False):
         if needed := stored.table.admit_after:
+            if not stored.counts:
+                recount(database, stored)
             sketch, ids = database.sketch(stored), rows.ids[start:stop]
-            counts = sketch.counts(ids) + 1
-            kept[start:stop] = counts >= needed
-            waiting.append((sketch, ids[counts <= needed], counts[counts <= needed]))
+            before = sketch.counts(ids)
+            kept[start:stop] = before + 1 >= needed
+            after = np.where(kept[start:stop], ADMITTED, before + 1)
+            waiting.append((sketch, ids[after > before], after[after > before]))
 
     def count() -> None:
         for sketch, ids, counts in waiting:

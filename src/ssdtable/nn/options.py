@@ -127,7 +127,7 @@ def as_published(store: Store, features: Features, options: Options) -> Features
     tables = []
     for table in features.tables:
         stored = manifest[table.name]
-        trained = stored.origin and stored.origin.dtype == table.dtype
+        trained = stored.trained_dtype == table.dtype
         tables.append(replace(table, dtype=stored.table.dtype) if trained else table)
     return replace(features, tables=tables)
 

@@ -10,10 +10,10 @@ from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable._sizes import MIB
 from ssdtable.errors import StateError
 from ssdtable.store import arrays, compaction
-from ssdtable.store.arrays import Bytes, Floats, Ids
+from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.codec import Addresses, Codec, Records, ids_of
 from ssdtable.store.database import Database
-from ssdtable.store.engines.protocol import KEY_BYTES, MISSING, Engine
+from ssdtable.store.engines.protocol import KEY_BYTES, Engine
 from ssdtable.store.manifest import LAST_STEP, StoredTable
 
 # Long calls work in pieces, which bounds their buffers and lets Ctrl-C through.
@@ -66,37 +66,23 @@ def write(database: Database, name: str, user_ids: Any, user_rows: Any) -> None:
     ids = ids.ravel()
     rows = arrays.narrow(stored.table, ids, numbers.reshape(len(ids), stored.table.dim))
     last = arrays.last_of_each(ids)
-    codec = Codec([stored])
+    codec = Codec([stored], stored.fields)
     for piece in arrays.pieces(len(last), codec.widest_value + 64, database.queue.most_bytes // 2):
-        some = ids[last[piece]]
-        evict(database, stored, some)
-        _put_keeping_state(
-            database, stored, codec, codec.keys(Addresses.in_table(0, some)), rows[last[piece]]
-        )
+        addresses = Addresses.in_table(0, ids[last[piece]])
+        evict(database, stored, addresses.ids)
+        count = len(addresses.ids)
+        before = fetch(database, codec, addresses)[0] if stored.fields else codec.empty(count)
+        put(database, stored, codec, addresses, Records(rows[last[piece]], before.state))
     database.queue.drain()
 
 
-def _put_keeping_state(
-    database: Database, stored: StoredTable, codec: Codec, keys: Bytes, rows: Bytes
+def put(
+    database: Database, stored: StoredTable, codec: Codec, addresses: Addresses, records: Records
 ) -> None:
-    if codec.widest_value > codec.value_bytes:
-        values, lengths = database.queue.get(keys, codec.widest_value)
-    else:
-        values = np.empty((len(keys), codec.value_bytes), np.uint8)
-        lengths = np.full(len(keys), MISSING, np.int32)
-    stateless = lengths == MISSING
-    values[stateless, 0] = 0
-    lengths[stateless] = codec.value_bytes
-    values[:, 1 : codec.value_bytes] = rows
-    # A write counts as an update, for expiry.
-    stamped = np.isin(values[:, 0], [t for t, own in enumerate(stored.layouts) if LAST_STEP in own])
-    if not stamped.all():
-        stored.written_step = stored.step
-    for length in np.unique(lengths):
-        alike = lengths == length
-        if (own := alike & stamped).any():
-            values[own, length - 4 : length] = list(stored.step.to_bytes(8, "little")[:4])
-        database.queue.put(keys[alike], values[alike, :length])
+    """For rows that are in no cache. It counts as an update of them, for expiry."""
+    if LAST_STEP in stored.fields:
+        records.state.view(np.uint32)[:, -1] = stored.step % 2**32
+    database.queue.put(codec.keys(addresses), codec.encode(addresses, records))
 
 
 def delete(database: Database, name: str, user_ids: Any) -> None:

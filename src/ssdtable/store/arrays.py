@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ssdtable import _core
 from ssdtable._arguments import INT64_MAX
 from ssdtable.errors import IdOutOfRangeError, InvalidTypeError, InvalidValueError
-from ssdtable.store.table import Table
+from ssdtable.store.table import QUANTIZED, Table
 
 Ids = NDArray[np.int64]
 Indices = NDArray[np.int64] | NDArray[np.int32]
@@ -77,6 +77,8 @@ def narrow(table: Table, ids: Ids, rows: NDArray[Any]) -> Bytes:
     finite = np.isfinite(widen(table, stored))
     if not finite.all():
         row, column = np.argwhere(~finite)[0]
+        if table.dtype in QUANTIZED:  # where one value spoils its whole row
+            column = np.abs(rows[row]).argmax()
         problem = f"{rows[row, column]} in column {column}, which is not a finite {table.dtype}"
         message = f'row {ids[row]} of table "{table.name}" has {problem}'
         raise BadRowError(message, int(row), problem)

@@ -11,7 +11,7 @@ from ssdtable.store import access, arrays
 from ssdtable.store.arrays import Floats
 from ssdtable.store.codec import Addresses, Codec
 from ssdtable.store.database import Database
-from ssdtable.store.manifest import LAST_STEP, Layout
+from ssdtable.store.manifest import Layout
 
 
 class Columns(NamedTuple):
@@ -53,11 +53,7 @@ def write(database: Database, columns: Columns, ids: range, across: slice, value
         state = records.state[:, columns.span][:, across]
         changed = np.flatnonzero((state != values).any(axis=1))
         state[:] = values
-    if LAST_STEP in stored.fields:
-        records.state.view(np.uint32)[:, -1] = stored.step
     for piece in arrays.pieces(len(changed), codec.value_bytes, database.queue.most_bytes // 2):
         addresses = Addresses.in_table(0, numbers[changed[piece]])
         access.evict(database, stored, addresses.ids)
-        database.queue.put(
-            codec.keys(addresses), codec.encode(addresses, records.take(changed[piece]))
-        )
+        access.put(database, stored, codec, addresses, records.take(changed[piece]))

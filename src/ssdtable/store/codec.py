@@ -119,4 +119,5 @@ def _table_codec(stored: StoredTable, fields: Layout) -> _core.TableCodec:
     distribution = _core.Distribution[init.kind_of(table.init)]
     initializer = _core.Initializer(distribution, first, second, stored.stream, table.zero_id)
     tag = stored.layouts.index(fields) if fields in stored.layouts else -1
-    return _core.TableCodec(table.name, stored.number, initializer, layouts, tag)
+    trained = _core.Dtype[stored.trained_dtype]
+    return _core.TableCodec(table.name, stored.number, initializer, layouts, tag, trained)

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from ssdtable._sizes import MIB
 from ssdtable.store.engines.protocol import KEY_BYTES, Engine, File
-from ssdtable.store.engines.tuning import LAST_LEVEL
+from ssdtable.store.engines.tuning import LAST_LEVEL, Tuning
 
 _SMALL_FILE_BYTES = 8 * MIB
 _MOST_SMALL_NEIGHBOURS = 16
@@ -23,12 +23,12 @@ EVERY_KEY = b"", b"\xff" * KEY_BYTES
 
 
 @contextmanager
-def paused(engine: Engine) -> Iterator[None]:
+def paused(engine: Engine, tuning: Tuning) -> Iterator[None]:
     try:
         engine.set_auto_compaction(False)
         yield
     finally:
-        engine.set_auto_compaction(True)
+        engine.set_auto_compaction(tuning.auto_compaction)
 
 
 def catch_up(engine: Engine, backlog: float, stop: Callable[[], object] = bool) -> None:

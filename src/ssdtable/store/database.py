@@ -133,7 +133,8 @@ class Database:
         probe = commit.file_paths[0] if commit and reading else self.folder.root / LOCK
         direct_io = files.has_direct_io(probe)
         rows = commit.record["entries"] if commit else 0
-        return Tuning(self.settings.io_memory, self.settings.io_threads, direct_io, rows)
+        compacts = not self.manifest.published  # publishing.py has its own rule
+        return Tuning(self.settings.io_memory, self.settings.io_threads, direct_io, rows, compacts)
 
     def _stop(self) -> None:
         if self._running:
@@ -257,9 +258,10 @@ class Database:
         """The commit's number is above `after`, and above the last one's."""
         self._save_sketches()
         self.flush()
-        compaction.bound_space(self.engine)
-        with self.changing(), files.storage_errors():
+        if self.tuning.auto_compaction:
+            compaction.bound_space(self.engine)
             compaction.merge_small_files(self.engine)
+        with self.changing(), files.storage_errors():
             after = max(after, self.head.number if self.head else 0)
             self.head = self.folder.commit(after, self.manifest, self.engine)
             self.changed, self.steps = False, 0

@@ -18,7 +18,7 @@ def describe(store: Store, *, count_rows: bool) -> dict[str, Any]:
     return {
         "path": str(store.path),
         "engine": store.engine,
-        "published": store._database.manifest.published,
+        "published": bool(store._database.manifest.published),
         **{key: head.record[key] for key in ("format", "uuid", "seed")},
         **_commit(head),
         "tables": [_table(store, t, count_rows) for t in store._database.manifest.tables.values()],

@@ -1,4 +1,4 @@
-"""Drops the rows that training has left behind. The caller holds the database's lock."""
+"""Drops the rows and counts that training has left behind. The caller holds the database's lock."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from ssdtable.store import access, compaction
 from ssdtable.store.codec import Codec
 from ssdtable.store.database import Database
 from ssdtable.store.manifest import LAST_STEP, StoredTable
-from ssdtable.store.sketch import Sketch
+from ssdtable.store.sketch import ADMITTED, Sketch
 
 _CHUNK_BYTES = 8 * MIB
 
@@ -18,8 +18,6 @@ def expire(database: Database, stored: StoredTable, steps: int) -> int:
     if stored.step < steps:
         return 0
     database.flush()
-    # Counts start again from the rows that stay, or ids seen once would fill the sketch in time.
-    counts = Sketch(0, int(table.sketch_bytes)) if table.admit_after else None
     codec = Codec([stored], (LAST_STEP,))
     for ids, records in access.scan_all(database.engine, stored, codec, _CHUNK_BYTES):
         last = records.state.view(np.uint32)[:, 0].astype(np.int64)
@@ -27,12 +25,21 @@ def expire(database: Database, stored: StoredTable, steps: int) -> int:
         if stale.any():
             access.delete(database, table.name, ids[stale])
             dropped += int(stale.sum())
-        if counts and table.admit_after:
-            counts.raise_to(ids[~stale], table.admit_after)
-    if counts:
-        with database.changing():
-            database.sketch(stored).replace_with(counts)
-            database.touch(stored)
     if dropped:
         compaction.compact(database.engine, *stored.key_ranges[0])
+    # Ids seen once would fill the sketch in time. Any sooner, and some could never be admitted.
+    if stored.counts and stored.step - stored.counted_step >= steps:
+        recount(database, stored)
     return dropped
+
+
+def recount(database: Database, stored: StoredTable) -> None:
+    """Starts the table's sketch again, with its stored rows admitted."""
+    database.flush()
+    counts = Sketch(0, int(stored.table.sketch_bytes))
+    for ids, _ in access.scan_all(database.engine, stored, Codec([stored]), _CHUNK_BYTES):
+        counts.raise_to(ids, ADMITTED)
+    with database.changing():
+        database.sketch(stored).replace_with(counts)
+        stored.counted_step = stored.step
+        database.touch(stored)

@@ -13,6 +13,9 @@ from ssdtable.store import init
 from ssdtable.store.table import DTYPES, QUANTIZED, Shard, Table
 
 _MOST_LAYOUTS = 256  # a tag is one byte
+# The attributes of a Table, and of a StoredTable, that are JSON as they are.
+_OF_TABLE = ("zero_id", "admit_after", "sketch_bytes")
+_OF_STORED = ("number", "optimizer", "step", "revision", "counts", "counted_step", "written_step")
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,18 @@ class Change(NamedTuple):
 class Origin(NamedTuple):
     """Of a published table."""
 
-    dtype: str
+    dtype: str  # that it was trained in
     revision: str  # in the store that it came from
     changes: tuple[Change, ...]  # the last few, oldest first
+
+
+@dataclass
+class Publication:
+    """Of a published store."""
+
+    dtype: str | None = None  # for tables that come later
+    updates: int = 0  # since it was last compacted
+    outdated_bytes: int = 0  # of the rows that those replaced or deleted
 
 
 @dataclass
@@ -74,13 +86,18 @@ class StoredTable:
     revision: str | None = None  # the id of the last commit that changed it; None if changed since
     tokens: Tokens | None = None
     counts: int | None = None  # the number that starts the keys of its sketch
-    written_step: int = 0  # the last at which a row was stored without `LAST_STEP`
+    counted_step: int = 0  # at which its sketch last started again
+    written_step: int = 0  # of its last load, whose rows have no `LAST_STEP`
     origin: Origin | None = None
 
     @property
     def stream(self) -> _core.Stream:
         shard = self.table.shard or Shard(self.table.name)
         return _core.Stream(self.key, shard.row_offset, shard.column_offset)
+
+    @property
+    def trained_dtype(self) -> str:
+        return self.origin.dtype if self.origin else self.table.dtype
 
     @property
     def fields(self) -> Layout:
@@ -119,13 +136,13 @@ class StoredTable:
     def reset_state(self) -> None:
         """Gives every row its initial optimizer state, without rewriting any."""
         self.layouts = [tuple(replace(f, name=None) for f in layout) for layout in self.layouts]
-        self.optimizer, self.step, self.written_step = None, 0, 0
+        self.optimizer = None
+        self.step = self.counted_step = self.written_step = 0
 
     def to_json(self) -> dict[str, Any]:
         table = self.table
         return {
             "name": table.name,
-            "number": self.number,
             "rows": table.rows,
             "dim": table.dim,
             "codec": table.dtype,
@@ -133,15 +150,9 @@ class StoredTable:
             "init_version": init.VERSION,
             "key": f"{self.key:016x}",
             "shard": asdict(table.shard) if table.shard else None,
-            "zero_id": table.zero_id,
             "layouts": [[asdict(f) for f in layout] for layout in self.layouts],
-            "optimizer": self.optimizer,
-            "step": self.step,
-            "revision": self.revision,
-            "admit_after": table.admit_after,
-            "sketch_bytes": table.sketch_bytes,
-            "counts": self.counts,
-            "written_step": self.written_step,
+            **{key: getattr(table, key) for key in _OF_TABLE},
+            **{key: getattr(self, key) for key in _OF_STORED},
             "origin": self.origin and self.origin._asdict(),
             "tokens": self.tokens and asdict(self.tokens),
         }
@@ -166,22 +177,15 @@ class StoredTable:
             data["codec"],
             init.KINDS[parameters.pop("kind")](**parameters),
             shard=Shard(**data["shard"]) if data["shard"] else None,
-            **{key: data[key] for key in ("zero_id", "admit_after", "sketch_bytes") if key in data},
+            **{key: data[key] for key in _OF_TABLE},
         )
-        progress = data["optimizer"], data["step"], data["revision"]
-        named = data.get("tokens")
-        tokens = Tokens(**named | {"collided": tuple(named["collided"])}) if named else None
-        if origin := data.get("origin"):
-            origin = Origin(
-                **origin | {"changes": tuple(Change(*each) for each in origin["changes"])}
-            )
-        stored = cls(table, data["number"], int(data["key"], 16), layouts, *progress, tokens)
-        return replace(
-            stored,
-            counts=data.get("counts"),
-            written_step=data.get("written_step", 0),
-            origin=origin,
-        )
+        if tokens := data["tokens"]:
+            tokens = Tokens(**tokens | {"collided": tuple(tokens["collided"])})
+        if origin := data["origin"]:
+            changes = tuple(Change(*each) for each in origin["changes"])
+            origin = Origin(**origin | {"changes": changes})
+        plain, key = {name: data[name] for name in _OF_STORED}, int(data["key"], 16)
+        return cls(table, key=key, layouts=layouts, tokens=tokens, origin=origin, **plain)
 
 
 @dataclass
@@ -191,7 +195,7 @@ class Manifest:
     tables: dict[str, StoredTable] = field(default_factory=dict)
     next_number: int = 1
     meta: dict[str, Any] = field(default_factory=dict)
-    published: bool = False
+    published: Publication | None = None
 
     def __getitem__(self, name: str) -> StoredTable:
         if not isinstance(name, str) or name not in self.tables:
@@ -220,16 +224,12 @@ class Manifest:
         self.tables[table.name] = self.stored(table, seed)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "tables": [table.to_json() for table in self.tables.values()]}
+        tables = [table.to_json() for table in self.tables.values()]
+        published = self.published and asdict(self.published)
+        return {**vars(self), "tables": tables, "published": published}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Manifest:
         tables = {table["name"]: StoredTable.from_json(table) for table in data["tables"]}
-        return cls(
-            data["seed"],
-            data["uuid"],
-            tables,
-            data["next_number"],
-            data["meta"],
-            data.get("published", False),
-        )
+        published = data["published"] and Publication(**data["published"])
+        return cls(data["seed"], data["uuid"], tables, data["next_number"], data["meta"], published)

@@ -15,7 +15,7 @@ from ssdtable.store.database import Database, Settings
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import storage_errors
 from ssdtable.store.folder import Folder
-from ssdtable.store.manifest import Manifest
+from ssdtable.store.manifest import Manifest, Publication
 from ssdtable.store.snapshots import Snapshots
 
 
@@ -70,16 +70,15 @@ def is_published(folder: Folder) -> bool:
     with suppress(OSError):
         commit, pin = folder.pin_head()
         pin.release()
-        return bool(commit.record.get("published"))
+        return bool(commit.record["published"])
     return False
 
 
 @contextmanager
 def publisher(root: Path, settings: Settings, seed: int) -> Iterator[Database]:
     """The writer of a published store, new or old. A new one has no commit until it is whole."""
-    database = Database(
-        folder := Folder(root), replace(settings, read_only=False), Manifest(seed, published=True)
-    )
+    folder, manifest = Folder(root), Manifest(seed, published=Publication())
+    database = Database(folder, replace(settings, read_only=False), manifest)
     try:
         with storage_errors():
             if not folder.holds_store():

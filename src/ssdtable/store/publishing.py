@@ -6,7 +6,7 @@ that a reader can keep the rest of its cache.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -21,10 +21,12 @@ from ssdtable.store.bulk.staging import Progress, SstSequence, Staging, staged
 from ssdtable.store.codec import Addresses, Codec, Records, keys_of
 from ssdtable.store.database import Database
 from ssdtable.store.entries import entries
-from ssdtable.store.manifest import Change, Origin, StoredTable, key_range
+from ssdtable.store.manifest import Change, Origin, Publication, StoredTable, key_range
+from ssdtable.store.table import Table
 
 _CHUNK_BYTES = 8 * MIB
 _MOST_CHANGES = 8  # a reader that has missed more starts with an empty cache
+MOST_UPDATES = 32  # between compactions; each adds a filter for a read to pass
 
 
 @dataclass
@@ -33,18 +35,28 @@ class Published:
     written: int = 0  #: new or changed
     deleted: int = 0
     written_bytes: int = 0  #: of rows
+    dropped: list[str] = field(default_factory=list)  #: tables that the source no longer has
 
 
 def publish(
     source: Database, target: Database, dtype: str | None, progress: Progress | None
 ) -> Published:
     """`source` is a reader, and `target` the writer of a published store. It does not commit."""
-    result = Published()
-    for name in target.manifest.tables.keys() - source.manifest.tables.keys():
+    here, there, publication = target.manifest, source.manifest, target.manifest.published
+    assert publication
+    result = Published(dropped=[name for name in here.tables if name not in there.tables])
+    if here.tables and len(result.dropped) == len(here.tables):
+        raise InvalidValueError(
+            f"{target.folder.root} serves {result.dropped}, and this store has none of them; "
+            "publish to a new folder"
+        )
+    for name in result.dropped:
         access.drop(target, name)
-    for theirs in source.manifest.tables.values():
-        ours = target.manifest.tables.get(theirs.table.name)
-        wanted = dtype or (ours or theirs).table.dtype
+    publication.dtype = dtype or publication.dtype
+    is_update = bool(here.tables)
+    for theirs in there.tables.values():
+        ours = here.tables.get(theirs.table.name)
+        wanted = dtype or (ours.table.dtype if ours else publication.dtype or theirs.table.dtype)
         if ours and ours.table.dtype != wanted:
             raise InvalidValueError(
                 f"{target.folder.root} is published as {ours.table.dtype}, and its readers could "
@@ -52,12 +64,28 @@ def publish(
             )
         if not (ours and ours.origin and ours.origin.revision == theirs.revision):
             with staged(target) as staging:
-                _Update(source, theirs, staging, wanted, result).run(progress)
-    if target.manifest.meta != source.manifest.meta:
-        target.manifest.meta = source.manifest.meta
+                update = _Update(source, theirs, staging, wanted, result)
+                publication.outdated_bytes += update.run(progress)
+    if is_update and target.changed:
+        _compact_now_and_then(target, publication)
+    if here.meta != there.meta:
+        here.meta = there.meta
         target.touch()
-    compaction.catch_up(target.engine, 0)  # closing would cut it short, and files would pile up
     return result
+
+
+def _compact_now_and_then(target: Database, publication: Publication) -> None:
+    """RocksDB's own rules would rewrite a small store every few updates."""
+    publication.updates += 1
+    size = sum(file.size_bytes for file in target.engine.files())
+    if publication.updates >= MOST_UPDATES or publication.outdated_bytes > size / 3:
+        compaction.compact(target.engine, *compaction.EVERY_KEY)
+        publication.updates = publication.outdated_bytes = 0
+
+
+def _initial_rows(stored: StoredTable, published: Table) -> object:
+    """All that they depend on."""
+    return replace(published, rows=None), stored.key, stored.trained_dtype
 
 
 class _Update:
@@ -69,9 +97,7 @@ class _Update:
         self._table = table = replace(theirs.table, dtype=dtype, admit_after=None)
         old = database.manifest.tables.get(table.name)
         # Rows that are not stored stay right only if they are still computed in the same way.
-        self._alike = bool(
-            old and (replace(old.table, rows=table.rows), old.key) == (table, theirs.key)
-        )
+        self._alike = bool(old and _initial_rows(old, old.table) == _initial_rows(theirs, table))
         self._ours = (
             staging.target(table.name, overwrite=not self._alike)
             if old
@@ -80,14 +106,16 @@ class _Update:
         if not self._alike:
             self._ours.table, self._ours.key = table, theirs.key
 
-    def run(self, progress: Progress | None) -> None:
-        ours, result, database = self._ours, self._result, self._database
+    def run(self, progress: Progress | None) -> int:
+        """Returns the bytes of the rows that it has outdated."""
+        ours, result, database, outdated = self._ours, self._result, self._database, 0
         rows, listed, codec = SstSequence(self._staging), SstSequence(self._staging), Codec([ours])
         change = Change(str(ours.revision), database.manifest.take_numbers())
         for ids, new, old_ids, old in self._side_by_side():
             places = old_ids.searchsorted(ids)
             differs = ~np.isin(ids, old_ids, assume_unique=True)
-            differs[~differs] = (new[~differs] != old[places[~differs]]).any(axis=1)
+            replaced = (new[~differs] != old[places[~differs]]).any(axis=1)
+            differs[~differs] = replaced
             changed = Addresses.in_table(0, ids[differs])
             gone = np.setdiff1d(old_ids, ids, assume_unique=True)
             records = Records(new[differs], np.empty((len(changed.ids), 0), np.float32))
@@ -97,6 +125,7 @@ class _Update:
             if self._alike:
                 both = np.union1d(changed.ids, gone)
                 listed.add(keys_of(change.number, both), np.zeros((len(both), 1), np.uint8))
+            outdated += int(replaced.sum()) + len(gone)
             result.rows += len(ids)
             result.written += len(changed.ids)
             result.deleted += len(gone)
@@ -106,6 +135,7 @@ class _Update:
         rows.finish()
         listed.finish()
         self._finish([*ours.origin.changes, change] if self._alike and ours.origin else [])
+        return outdated * ours.table.row_bytes
 
     def _side_by_side(self) -> Iterator[tuple[Ids, Bytes, Ids, Bytes]]:
         """For each stretch of ids: the source's rows, quantised, and those published before."""
@@ -119,12 +149,8 @@ class _Update:
             ]
             last = min([INT64_MAX, *(int(ids[-1]) for ids, _ in found if len(ids) == most)])
             (ids, new), (old_ids, old) = ((i[i <= last], r.rows[i <= last]) for i, r in found)
-            yield (
-                ids,
-                arrays.narrow(self._table, ids, arrays.widen(self._theirs.table, new)),
-                old_ids,
-                old,
-            )
+            values = arrays.widen(self._theirs.table, new)
+            yield ids, arrays.narrow(self._table, ids, values), old_ids, old
             start = last + 1
 
     def _finish(self, changes: list[Change]) -> None:
@@ -139,9 +165,8 @@ class _Update:
 
         def amend() -> None:
             ours.table, ours.tokens, ours.step = self._table, tokens, theirs.step
-            ours.origin = Origin(
-                theirs.table.dtype, str(theirs.revision), tuple(changes[-_MOST_CHANGES:])
-            )
+            latest = tuple(changes[-_MOST_CHANGES:])
+            ours.origin = Origin(theirs.trained_dtype, str(theirs.revision), latest)
             for keys in unwanted:
                 engine.delete_range(*keys)
 

@@ -103,6 +103,7 @@ def _copy(engine: Engine, source: StoredTable, staging: Staging, name: str) -> S
         addresses = Addresses.in_table(0, ids)
         files.add(writer.keys(addresses), writer.encode(addresses, records))
     files.finish()
+    target.counted_step = source.counted_step
     target.counts = source.counts and copy_entries(
         engine, source.counts, [SKETCH_PAGE_BYTES], staging
     )

@@ -15,6 +15,8 @@ from ssdtable.store.engines.protocol import MISSING
 from ssdtable.store.table import SKETCH_PAGE_BYTES
 from ssdtable.store.write_queue import WriteQueue
 
+ADMITTED = 255  # so that an id stays admitted if `admit_after` is raised
+
 _PROBES = np.arange(1, 4, dtype=np.uint64)[:, None] * np.uint64(0x9E3779B97F4A7C15)
 
 

@@ -22,7 +22,7 @@ from ssdtable.store.copying import copy_snapshot
 from ssdtable.store.database import Database, Settings
 from ssdtable.store.expiry import expire
 from ssdtable.store.files import storage_errors
-from ssdtable.store.folder import Folder, PathLike, checked_path
+from ssdtable.store.folder import LOCK, Folder, PathLike, checked_path
 from ssdtable.store.manifest import Manifest
 from ssdtable.store.publishing import Published, publish
 from ssdtable.store.snapshots import Snapshots
@@ -300,8 +300,12 @@ class Store:
             return publish(source._database, target, dtype, progress)
 
     def _outside(self, path: PathLike) -> Path:
-        if (destination := checked_path(path)).is_relative_to(self.path):
-            raise InvalidValueError(f"{destination} is inside the store; choose another folder")
+        destination = checked_path(path)
+        for folder in (destination, *destination.parents):
+            if folder == self.path or (folder != destination and (folder / LOCK).exists()):
+                raise InvalidValueError(
+                    f"{destination} is inside the store at {folder}; choose another folder"
+                )
         return destination
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:

@@ -36,7 +36,7 @@ QUANTIZED = {"int8": 8, "int4": 4}  # bits; for published tables alone
 def dtype_name(dtype: DTypeLike | torch.dtype) -> str:
     """The name of a dtype given as a string, or as NumPy's or torch's."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    return name if name in QUANTIZED else one_of("dtype", name, DTYPES)
+    return one_of("dtype", name, [*DTYPES, *QUANTIZED])
 
 
 @dataclass(frozen=True)

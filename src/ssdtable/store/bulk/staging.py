@@ -123,7 +123,8 @@ class Staging:
                 engine.delete_range(*keys)
         for keys in replaced:
             compaction.compact(engine, *keys)
-        compaction.merge_small_files(engine)
+        if database.tuning.auto_compaction:
+            compaction.merge_small_files(engine)
 
     def _expendable(self, path: Path) -> Path:
         """Ingesting takes a file away, and a kept one must stay until the commit."""
@@ -146,7 +147,7 @@ def staged(database: Database, job: Job | None = None) -> Iterator[Staging]:
     staging = Staging(database, folder, kept or folder, Workers("ssdtable-stage", 1))
     unwanted = [folder]
     try:
-        with compaction.paused(database.engine):
+        with compaction.paused(database.engine, database.tuning):
             yield staging
     except Exception:  # the input or the disk is at fault; after Ctrl-C, the job can go on
         unwanted += [kept.parent] if kept else []

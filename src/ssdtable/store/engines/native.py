@@ -56,6 +56,7 @@ def _options(tuning: t.Tuning) -> dict[str, object]:
         "use_direct_reads": tuning.direct_io,
         "optimize_filters_for_hits": not tuning.last_level_filters,
         "bytes_per_sync": t.BYTES_PER_SYNC,
+        "disable_auto_compactions": not tuning.auto_compaction,
         "compaction_readahead_size": tuning.readahead_bytes,
         "write_buffer_size": tuning.memtable_bytes,
         "max_write_buffer_number": 2,

@@ -232,6 +232,7 @@ def _options(tuning: t.Tuning, filters: bool = True) -> rocksdict.Options:
     options.set_use_direct_reads(tuning.direct_io)
     options.set_optimize_filters_for_hits(not tuning.last_level_filters)
     options.set_bytes_per_sync(t.BYTES_PER_SYNC)
+    options.set_disable_auto_compactions(not tuning.auto_compaction)
     options.set_compaction_readahead_size(tuning.readahead_bytes)
     options.set_write_buffer_size(tuning.memtable_bytes)
     options.set_max_write_buffer_number(2)

@@ -27,6 +27,7 @@ class Tuning:
     io_threads: int
     direct_io: bool
     stored_rows: int = 0  # roughly
+    auto_compaction: bool = True
 
     @property
     def last_level_filters(self) -> bool:
