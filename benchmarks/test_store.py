@@ -36,7 +36,7 @@ def write_batches(store, compacting=False):
         database.engine.put(keys, values)
 
     with (
-        nullcontext() if compacting else compaction.paused(database.engine),
+        nullcontext() if compacting else compaction.paused(database.engine, database.tuning),
         ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
     ):
         list(pool.map(write, range(0, rows, batch_rows)))

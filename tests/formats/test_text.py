@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -81,7 +82,8 @@ def test_csv(habit, read):
         assert read("a.csv", (HABITS | DELIMITED)[habit](data)) == expected, layout
 
 
-ODD = [b"1999", b"3.5", b"nan", b". . .", b"at a@b.c", b'"', b",", b"#", b"\xff\xfe", b"a\0", b" "]
+ODD = [b"1999", b"3.5", b"nan", b". . .", b"at a@b.c", b'"', b",", b"#", b"\xff\xfe", b" "]
+ODD += [b"a\0"] if sys.version_info >= (3, 11) else []  # an older csv module refuses it
 ODD += [space.encode() for space in ("\u00a0", "a\u2028b", "\u3000", "\x85", "\x0b", "\x1c")]
 
 

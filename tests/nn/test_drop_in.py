@@ -35,6 +35,8 @@ def compare(kind, arguments, calls, dtype=torch.float32):
     by_hand = kind == "EmbeddingBag" and arguments["scale_grad_by_freq"]
     dense = {**arguments, "sparse": False} | ({"scale_grad_by_freq": False} if by_hand else {})
     theirs = getattr(torch.nn, kind).from_pretrained(weight.float().clone(), False, **dense)
+    if calls[0][0].dim() == 2:
+        theirs.include_last_offset = False  # as torch documents, but an older one crashes
     reference = torch.optim.SGD(theirs.parameters(), 0.5)
     made = getattr(ssdtable, kind).from_pretrained(weight, False, optimizer=SGD(0.5), **arguments)
     with made as ours:

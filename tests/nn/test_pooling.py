@@ -14,6 +14,8 @@ NO_IDS = tensor([], dtype=torch.int64)
 
 def compare(kind, inputs, kernels, weights=None, dtype=None, **arguments):
     theirs = getattr(torch.nn, kind).from_pretrained(WEIGHT.clone(), False, **arguments)
+    if inputs[0].dim() == 2:
+        theirs.include_last_offset = False  # as torch documents, but an older one loses a bag
     with getattr(ssdtable, kind).from_pretrained(
         WEIGHT, False, optimizer=SGD(lr=0.5), kernels=kernels, dtype=dtype, **arguments
     ) as ours:

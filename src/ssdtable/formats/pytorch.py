@@ -63,8 +63,10 @@ def open_torch(path: Path, choices: Choices) -> Source:
     start = getattr(storage, "_checkpoint_offset", None)
     if start is None:
         raise bad(path, f'tensor "{name}" is sparse, quantised or without data')
-    # torch works the offset out, as its own writer would have laid the archive out.
-    if storage is None or sizes.get(start) != storage.nbytes():
+    # torch works the offset out from how it would have laid the archive out. 2.7 also takes a
+    # storage's bytes for its elements.
+    size = tensor.untyped_storage().nbytes()
+    if sizes.get(start) not in (size, size // tensor.element_size()):
         raise bad(path, f"it was repacked or altered after it was saved; {_AGAIN}")
     dtype = named_dtype(path, str(tensor.dtype).removeprefix("torch."))
     down, across = (stride * dtype.itemsize for stride in tensor.stride())
