@@ -83,7 +83,7 @@ BAD = [
     ("a.npy", saved(np.save, np.array([[1, 1e300]])), r"row 0: it has 1e\+300 in column 1"),
     ("a.npy", npy_header((2**62, 8)), "the limit is"),
     ("a.npy.gz", gzip.compress(saved(np.save, ROWS)), "unpack it"),
-    ("a.safetensors", (2**60).to_bytes(8, "little") + bytes(9), "header too large|HeaderTooLarge"),
+    ("a.safetensors", (2**60).to_bytes(8, "little") + bytes(9), "(?i:header ?too ?large)"),
     ("a.pt", pickle.dumps(ROWS), "plain pickle"),
     ("a.pt", saved(lambda f, v: torch.save(v, f), torch.eye(3).to_sparse()), "sparse"),
     ("a.fvecs", files.prefixed(ROWS)[:-3], "row 29: the file is cut off"),
