@@ -10,12 +10,12 @@ from typing import Any
 from ssdtable.optim import Optimizer
 
 MODULES = ("ssdtable", "ssdtable.optim", "ssdtable.formats", "ssdtable.fbgemm", "ssdtable.torchrec")
-# Classes that users meet, as bases or as results, and do not import.
+# Classes that users meet, as bases, and do not import.
 MET = (
     "ssdtable.nn.module.TableModule",
     "ssdtable.nn.single_table.SingleTable",
-    "ssdtable.store.publishing.Published",
 )
+RESULTS = ("Loaded", "Published")
 # Overrides of torch's methods that add nothing for a user.
 INHERITED = ("extra_repr", "named_parameters", "add_param_group", "zero_grad")
 
@@ -51,7 +51,7 @@ def entries() -> Iterator[tuple[str, str, Any]]:
             found = getattr(module, name)
             if inspect.ismodule(found):
                 continue
-            made_by_users = name not in ("Store", "Error", "Optimizer", "TrainPipeline")
+            made_by_users = name not in ("Store", "Error", "Optimizer", "TrainPipeline", *RESULTS)
             yield path, signature(name, found) if made_by_users else name, found
             yield from (
                 (path, *each) for each in (members(found) if inspect.isclass(found) else ())
@@ -59,12 +59,8 @@ def entries() -> Iterator[tuple[str, str, Any]]:
     for path in MET:
         module, _, name = path.rpartition(".")
         found = getattr(import_module(module), name)
-        yield (
-            "Bases and results",
-            signature(name, found) if dataclasses.is_dataclass(found) else name,
-            found,
-        )
-        yield from (("Bases and results", *each) for each in members(found))
+        yield "Base classes", name, found
+        yield from (("Base classes", *each) for each in members(found))
 
 
 def prose(found: Any) -> str:

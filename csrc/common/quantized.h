@@ -46,7 +46,8 @@ SSDTABLE_INLINE auto with_quantized(Dtype dtype, Body&& body) {
 }
 
 inline int64_t row_bytes(Dtype dtype, int64_t dim) {
-  if (!is_quantized(dtype)) return dim * (dtype == Dtype::kFloat32 ? 4 : 2);
+  if (!is_quantized(dtype))
+    return dim * with_dtype(dtype, []<class T>(T) { return sizeof(typename T::Bits); });
   return with_quantized(dtype, [=](auto type) { return type.row_bytes(dim); });
 }
 

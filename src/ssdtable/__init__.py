@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         offload,
         store_of,
     )
-    from ssdtable.store import Constant, Normal, Shard, Store, Table, Uniform
+    from ssdtable.store import Constant, Normal, Published, Shard, Store, Table, Uniform
 
 __all__ = [
     "Constant",
@@ -25,6 +25,7 @@ __all__ = [
     "EmbeddingTables",
     "Error",
     "Normal",
+    "Published",
     "Shard",
     "Stats",
     "Store",
@@ -37,7 +38,7 @@ __all__ = [
     "store_of",
 ]
 
-_STORAGE = {"Constant", "Normal", "Shard", "Store", "Table", "Uniform"}
+_STORAGE = {"Constant", "Normal", "Published", "Shard", "Store", "Table", "Uniform"}
 
 
 # Names load on first use, so that storage alone never imports torch and the CLI starts quickly.

@@ -56,6 +56,7 @@ def test_every_kind_of_file_gives_the_same_plan(plan, tmp_path):
         "spaced.txt": [f"{a} {b}" for a, b in ids],
         "ratings.dat": [f"{a}::{b}::4.5" for a, b in ids],
         "pandas.csv": [",user,items", *(f'{n},{a},"[{b}]"' for n, (a, b) in enumerate(ids))],
+        "frame.csv": [",0,1", *(f"{n},{a},{b}" for n, (a, b) in enumerate(ids))],
         "test.csv": [
             ",".join([*(f"I{n}" for n in range(13)), *(f"C{n}" for n in range(26))]),
             *(",".join([*["7"] * 13, f"{a:08x}", f"{b:08x}", *[""] * 24]) for a, b in ids),
@@ -71,6 +72,13 @@ def test_every_kind_of_file_gives_the_same_plan(plan, tmp_path):
     assert plan(tmp_path / "ids.csv")["left_out"] == ["price"]
     chosen = plan(tmp_path / "ids.csv", "--columns", "item", "--samples", 500)
     assert (chosen["columns"], chosen["distinct"]) == (["item"], len(set(ids[:500, 1])))
+
+
+@pytest.mark.parametrize("text", ["[1, 2]\n[2, 3]\n[1, 3]\n", "1 2 3\n1\n2 3\n"])
+def test_a_line_may_be_a_bag(text, plan, tmp_path):
+    (file := tmp_path / "ids.txt").write_text(text)
+    found = plan(file)
+    assert (found["columns"], found["samples"], found["distinct"]) == (["0"], 3, 3)
 
 
 def test_it_prints_and_plots(cli, tmp_path):

@@ -54,7 +54,7 @@ def test_format_1_keeps_tokens_counts_and_last_steps(old, engine):
     ) as module:
         assert module.store.ids_of("words", ["queen", b"\xff"]).tolist() == [1, 2]
         module(torch.tensor([3, 4])).sum().backward()  # 3 has had two steps of three, and 4 one
-        assert module.store.expire(2, "admitting") == 1
+        assert module.store.expire(2, table="admitting") == 1
         assert stored(module.store, "admitting")[0].tolist() == [2, 3]
 
 

@@ -171,7 +171,7 @@ def test_tokens_are_published_and_rows_export(served, tmp_path):
             store.publish(served, "int4")
         store.drop_table("gone")
         store.add_table(Table("new", 1, 1))
-        assert store.publish(served).dropped == ["gone"]
+        assert store.publish(served).dropped == ("gone",)
     with Store.open(served) as store:
         assert {t.name: t.dtype for t in store.tables.values()} == {"t": "int4", "new": "int4"}
         assert store.ids_of("t", ["c", "a"]).tolist() == [2, 0]

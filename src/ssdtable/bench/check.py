@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ssdtable import optim
 from ssdtable.nn import EmbeddingTables
+from ssdtable.optim.rules import RULES
 from ssdtable.store import Normal, Store, Table
 from ssdtable.store.table import DTYPES
 
@@ -16,7 +17,6 @@ _TABLES = [
     Table(f"{dtype}-{dim}", 3000, dim, dtype, Normal(0, 0.1))
     for dtype, dim in product(DTYPES, (3, 16, 200))
 ]
-_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}  # a rounding may go either way
 _BAGS, _BAG_SIZE = 40, 8
 
 Results = dict[str, list[tuple[Tensor, float]]]  # by kernel: values, each with a tolerance
@@ -25,13 +25,7 @@ Results = dict[str, list[tuple[Tensor, float]]]  # by kernel: values, each with 
 def differences(device: torch.device, kernels: str) -> Iterator[tuple[str, bool]]:
     """Yields each kernel's name, and whether it gave other results than the reference."""
     differs: dict[str, bool] = {}
-    for rule in (
-        optim.SGD,
-        optim.Adagrad,
-        optim.RowwiseAdagrad,
-        optim.Adam,
-        optim.PartialRowwiseAdam,
-    ):
+    for rule in RULES:
         found, expected = (_train(device, name, rule) for name in (kernels, "reference"))
         for name, results in found.items():
             differs[name] = differs.get(name, False) or not all(
@@ -39,6 +33,11 @@ def differences(device: torch.device, kernels: str) -> Iterator[tuple[str, bool]
                 for (ours, tolerance), (theirs, _) in zip(results, expected[name], strict=True)
             )
     yield from differs.items()
+
+
+def _tolerance(table: Table) -> float:
+    """A rounding may go either way."""
+    return max(1e-4, 3.8 * torch.finfo(getattr(torch, table.dtype)).eps)
 
 
 def _train(device: torch.device, kernels: str, rule: type[optim.Optimizer]) -> Results:
@@ -58,8 +57,7 @@ def _train(device: torch.device, kernels: str, rule: type[optim.Optimizer]) -> R
         rows = [torch.from_numpy(store.read(table.name, ids)) for table in _TABLES]
         optimizer.step()
         updated = [
-            (torch.from_numpy(store.read(table.name, ids)), _TOLERANCES[table.dtype])
-            for table in _TABLES
+            (torch.from_numpy(store.read(table.name, ids)), _tolerance(table)) for table in _TABLES
         ]
         module.close(commit=False)
     assert weights.grad is not None

@@ -22,6 +22,7 @@ from ssdtable.store.arrays import Ids
 _CRITEO_FIELDS = (39, 40)  # without the label, and with it
 _CRITEO_IDS = 26
 _CRITEO_ID = re.compile(r"[0-9a-f]{8}")
+_BAG = re.compile(r"-?\d+( +-?\d+)+")
 _ARROW_IDS = re.compile(r"u?int\d+|(large_)?(string|binary)(_view)?")
 
 
@@ -39,6 +40,8 @@ class Trace(NamedTuple):
 def read_trace(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     readers = {"npy": _from_npy, "parquet": _from_parquet}
     kind = "parquet" if path.is_dir() else by_extension(path)
+    if kind not in (None, "text", "csv", *readers):
+        raise bad(path, f"ids cannot be read from {kind}; save them as npy, Parquet or CSV")
     with reading(path):
         trace = readers.get(kind or "", _from_text)(path, wanted, samples)
     if not any(len(column.ids) for column in trace.columns):
@@ -97,7 +100,10 @@ def _from_text(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     first = sample[0] if sample else ["{"]
     if first[0].startswith("{"):
         raise bad(path, "it is not a table of cells; save the ids as CSV or Parquet")
-    header = not any(NUMBER.fullmatch(cell) or cell.startswith("[") for cell in first)
+    unnamed = first[0] == "" and first[1:] == list(map(str, range(len(first) - 1)))  # pandas'
+    header = unnamed or not any(
+        NUMBER.fullmatch(cell) or _BAG.fullmatch(cell) or cell.startswith("[") for cell in first
+    )
     names = first if header else list(map(str, range(len(first))))
     below = list(zip(*(row for row in sample[header:] if len(row) == len(first)), strict=True))
     chosen, left_out = _chosen(path, names, wanted, _usual_columns(names, below))
@@ -117,7 +123,7 @@ def _from_text(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
 def _items(cell: str) -> list[str]:
     if cell[:1] == "[" and cell[-1] == "]":
         return cell[1:-1].replace(",", " ").split()
-    return [cell] if cell else []
+    return cell.split() if not cell or _BAG.fullmatch(cell) else [cell]
 
 
 def _usual_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> Sequence[int]:

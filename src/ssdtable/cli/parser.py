@@ -8,7 +8,9 @@ _OPTIMIZERS = ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "PartialRowwiseAdam")
 
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
-        prog="ssdtable", description="Embedding tables larger than memory, on SSD."
+        prog="ssdtable",
+        description="Embedding tables larger than memory, on SSD.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"ssdtable {version('ssdtable')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -152,7 +154,11 @@ def _plan(command: ArgumentParser) -> None:
 def _snapshot(command: ArgumentParser) -> None:
     _store(command)
     actions = command.add_subparsers(dest="action", required=True, metavar="ACTION")
-    _json(actions.add_parser("list", help="show each snapshot and the disk that it holds"))
+    _json(
+        actions.add_parser(
+            "list", help="show each snapshot and the disk that it holds", allow_abbrev=False
+        )
+    )
     for name, summary in (
         ("create", "keep the last commit under a name"),
         ("restore", "return the store to a snapshot"),

@@ -23,6 +23,7 @@ from ssdtable.formats.source import Choices, Chunk, Labels, Source, bad
 _CHUNK_CHARACTERS = 512 * KIB  # as Python's strings, cells take several times their length
 _SAMPLE_ROWS = 1000
 _AFTER_QUOTE = re.compile(r'" +(\r?\n?)\Z')  # trailing spaces, which a strict reader refuses
+_LISTS = re.compile(rb"\s*(\[[^\[\]]*\]\s*)+")  # whose commas are no delimiters
 
 
 class _Dialect(NamedTuple):
@@ -98,7 +99,7 @@ def cells(path: Path) -> tuple[list[list[str]], Iterator[tuple[int, list[str]]]]
         return even, even or (dialect.delimiter != " " and statistics.mode(widths) > 1)
 
     dialects = [_Dialect(each, csv.QUOTE_MINIMAL, True) for each in (*"\t;|,", "::", " ")]
-    dialect = max(dialects, key=splits_evenly)
+    dialect = dialects[0] if _LISTS.fullmatch(data) else max(dialects, key=splits_evenly)
     rows = ((line, row) for line, row in _rows(path, dialect) if any(map(str.strip, row)))
     return _sample_rows(data, dialect), rows
 

@@ -48,7 +48,7 @@ def export(
     if format is None and name not in _WRITABLE:
         raise InvalidValueError(
             f"the extension of {target} names no format to export to; use .npy, .safetensors, "
-            ".parquet or .txt, or give a --format"
+            ".parquet or .txt, or give format= (--format)"
         )
     chosen = _WRITABLE[one_of("format", name or "", _WRITABLE)]
     _check_target(target, store, chosen.gzips)

@@ -25,10 +25,19 @@ from ssdtable.store.table import Table, check_same_shape
 
 @dataclass(frozen=True)
 class Loaded:
-    table: Table  #: as it is now
-    rows: int  #: in the input
-    repeated_tokens: int  #: rows whose token a later row has too, and so names
-    note: str  #: which tensor or columns were taken
+    """What `load` did.
+
+    Attributes:
+        table: As it is now.
+        rows: In the input.
+        repeated_tokens: The rows whose token a later row has too, and so names.
+        note: Which tensor or columns were taken.
+    """
+
+    table: Table
+    rows: int
+    repeated_tokens: int
+    note: str
 
 
 def load(
@@ -78,8 +87,8 @@ def load(
         budget = load_budget(shape, chunk_bytes)
         if old and not (overwrite or merge) and access.has_stored(database, old):
             raise InvalidValueError(
-                f'table "{table}" has stored rows; pass --overwrite to replace them all, or '
-                "--merge to keep those that the input lacks"
+                f'table "{table}" has stored rows; pass overwrite=True (--overwrite) to replace '
+                "them all, or merge=True (--merge) to keep those that the input lacks"
             )
         request = [table, shape.dtype, format, overwrite, *astuple(choices)]
         job = Job({"input": list(map(_identity, sources)), "command": request}, resume)

@@ -30,6 +30,8 @@ class EmbeddingTables(TableModule):
         mode: "sum" or "mean", or a list with one for each table. None gives unpooled rows, and
             needs tables of one dim.
         feature_table_map: Each feature's table, by index; by default one feature for each table.
+
+    `mode` and `feature_table_map` are attributes too.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class EmbeddingTables(TableModule):
 
     @property
     def tables(self) -> list[Table]:
+        """In the order given, which `feature_table_map` refers to. `store.tables` is by name."""
         stored = self.store.tables
         return [stored[table.name] for table in self._groups.features.tables]
 

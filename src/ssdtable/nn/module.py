@@ -53,6 +53,11 @@ class TableModule(torch.nn.Module):
         output_dtype: What `forward` casts its float32 result to. If given, it follows `.half()`.
         distributed: "local" lets each rank of a distributed job train a table of its own.
         read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
+
+    Attributes:
+        store: The open `Store`.
+        optimizer, fused, output_dtype: As given. Like torch's arguments, they are there to read.
+        anchor_0: And so on: for each trainable table, a Parameter that holds its gradient's norm.
     """
 
     def __init__(self, features: Features, device: Device, options: Options) -> None:
@@ -199,6 +204,7 @@ class TableModule(torch.nn.Module):
             return stats.collect(self._groups)
 
     def reset_stats(self) -> None:
+        """Zeroes the counts of `stats()`."""
         with self.store._database.lock:
             stats.reset(self._groups)
 

@@ -42,7 +42,7 @@ def offload(
     exclude: Collection[str] = (),
     overwrite: bool = False,
     reopen: bool = False,
-    **given: Unpack[OptionsButPath],
+    **options: Unpack[OptionsButPath],
 ) -> _Model:
     """Replaces the model's `nn.Embedding` and `nn.EmbeddingBag` modules, commits, and returns it.
 
@@ -60,8 +60,8 @@ def offload(
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if overwrite and reopen:
         raise InvalidValueError("overwrite and reopen exclude each other; choose one")
-    options: Options = {**given, "path": path}
-    keywords.check(options)
+    whole: Options = {**options, "path": path}
+    keywords.check(whole)
     chosen = _choose(
         model,
         parse_size("min_bytes", min_bytes, 0),
@@ -69,9 +69,9 @@ def offload(
     )
     if not chosen:
         return model
-    shares = {name: _divide(name, chosen, options) for name in ("cache", "host_cache")}
+    shares = {name: _divide(name, chosen, whole) for name in ("cache", "host_cache")}
     passed_on = {k: v for k, v in options.items() if k not in (*keywords.OPENING, *shares)}
-    store, created = keywords.open_store(options)
+    store, created = keywords.open_store(whole)
     made: dict[nn.Module, TableModule] = {}
     try:
         copied = [

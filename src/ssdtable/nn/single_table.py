@@ -60,6 +60,8 @@ class SingleTable(TableModule):
         init: The distribution of a new table's rows; `Normal(0, 1)`, as in torch.
         overwrite: Lets `from_pretrained` replace a table's stored rows and optimizer state.
         admit_after, sketch_bytes: As for `Table`.
+
+    `name` and torch's arguments are attributes too.
     """
 
     def __init__(self, given: TorchArguments, mean: bool | None, options: TableOptions) -> None:

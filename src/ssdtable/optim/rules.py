@@ -139,3 +139,6 @@ class PartialRowwiseAdam(_Adam):
 
     def _eps(self, eps: float, correction: float) -> float:
         return eps * correction
+
+
+RULES: tuple[type[Optimizer], ...] = SGD, Adagrad, RowwiseAdagrad, Adam, PartialRowwiseAdam

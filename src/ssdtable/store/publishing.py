@@ -6,7 +6,7 @@ that a reader can keep the rest of its cache.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -31,11 +31,19 @@ MOST_UPDATES = 32  # between compactions; each adds a filter for a read to pass
 
 @dataclass
 class Published:
-    rows: int = 0  #: in the store now, of the tables that had changed
-    written: int = 0  #: new or changed
+    """What `Store.publish` did.
+
+    Attributes:
+        compared, written, deleted: Counts of rows. A table that has not changed is not compared.
+        written_bytes: Of those rows.
+        dropped: The tables that the source no longer has.
+    """
+
+    compared: int = 0
+    written: int = 0
     deleted: int = 0
-    written_bytes: int = 0  #: of rows
-    dropped: list[str] = field(default_factory=list)  #: tables that the source no longer has
+    written_bytes: int = 0
+    dropped: tuple[str, ...] = ()
 
 
 def publish(
@@ -44,10 +52,10 @@ def publish(
     """`source` is a reader, and `target` the writer of a published store. It does not commit."""
     here, there, publication = target.manifest, source.manifest, target.manifest.published
     assert publication
-    result = Published(dropped=[name for name in here.tables if name not in there.tables])
+    result = Published(dropped=tuple(name for name in here.tables if name not in there.tables))
     if here.tables and len(result.dropped) == len(here.tables):
         raise InvalidValueError(
-            f"{target.folder.root} serves {result.dropped}, and this store has none of them; "
+            f"{target.folder.root} serves {list(result.dropped)}, and this store has none of them; "
             "publish to a new folder"
         )
     for name in result.dropped:
@@ -126,12 +134,12 @@ class _Update:
                 both = np.union1d(changed.ids, gone)
                 listed.add(keys_of(change.number, both), np.zeros((len(both), 1), np.uint8))
             outdated += int(replaced.sum()) + len(gone)
-            result.rows += len(ids)
+            result.compared += len(ids)
             result.written += len(changed.ids)
             result.deleted += len(gone)
             result.written_bytes += records.rows.nbytes
             if progress:
-                progress(result.rows * ours.table.row_bytes, None)
+                progress(result.compared * ours.table.row_bytes, None)
         rows.finish()
         listed.finish()
         self._finish([*ours.origin.changes, change] if self._alike and ours.origin else [])

@@ -141,10 +141,12 @@ class Store:
 
     @property
     def seed(self) -> int:
+        """The default for the initial rows of a table that is added."""
         return self._database.manifest.seed
 
     @property
     def tables(self) -> Mapping[str, Table]:
+        """By name."""
         tables = self._database.manifest.tables
         return MappingProxyType({name: stored.table for name, stored in tables.items()})
 
@@ -271,7 +273,7 @@ class Store:
         with self._database.using(write=True):
             access.drop(self._database, table)
 
-    def expire(self, steps: int, table: str | None = None) -> int:
+    def expire(self, steps: int, *, table: str | None = None) -> int:
         """Returns the rows that the last `steps` steps have not updated to their initial values.
 
         By default it takes every table, each by its own steps. It gives the number of rows.
@@ -282,21 +284,21 @@ class Store:
             return sum(expire(database, database.manifest[name], steps) for name in names)
 
     def publish(
-        self, path: PathLike, dtype: str | None = None, *, progress: Progress | None = None
+        self, destination: PathLike, dtype: str | None = None, *, progress: Progress | None = None
     ) -> Published:
         """Commits, then makes or updates a read-only store for serving, without optimizer state.
 
         `dtype` may also be "int8" or "int4". By default a table keeps the one that it has there.
         """
         check_callback(progress)
-        destination, dtype = self._outside(path), dtype and dtype_name(dtype)
+        folder, dtype = self._outside(destination), dtype and dtype_name(dtype)
         if not self.read_only:
             self.commit()
         with self._database.using():
             assert self._database.head
             settings = replace(self._database.settings, read_only=True)
             source = Store._open(self.path, settings, self._snapshot, self._database.head.path)
-        with source, opening.publisher(destination, settings, self.seed) as target:
+        with source, opening.publisher(folder, settings, self.seed) as target:
             return publish(source._database, target, dtype, progress)
 
     def _outside(self, path: PathLike) -> Path:
@@ -376,17 +378,18 @@ class Store:
             database.commit()
 
     def delete_snapshot(self, name: str) -> None:
+        """It is an error while the snapshot is being read."""
         with self._database.using(write=True), storage_errors():
             self._snapshots.delete(name)
 
-    def copy_snapshot(self, name: str, path: PathLike) -> None:
-        """Makes a new store at `path` from a snapshot. On the same disk, the two share files."""
-        destination = self._outside(path)
+    def copy_snapshot(self, name: str, destination: PathLike) -> None:
+        """Makes a new store from a snapshot. On the same disk, the two share files."""
+        folder = self._outside(destination)
         with storage_errors():
             with self._database.using():
                 commit, pin = self._snapshots.pin(name)
             with pin:  # and not the store's lock, so that training can go on
-                copy_snapshot(commit, name, destination, self.engine)
+                copy_snapshot(commit, name, folder, self.engine)
 
     def close(self, *, commit: bool = True) -> None:
         """Commits, unless told not to, and lets go of the store even if that fails."""

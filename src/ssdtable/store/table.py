@@ -55,7 +55,16 @@ class Shard:
 
 @dataclass(frozen=True)
 class Table:
-    """A table of `rows` by `dim`. With `rows=None`, any int64 is an id."""
+    """A table of `rows` by `dim`. With `rows=None`, any int64 is an id.
+
+    Args:
+        dtype: "float32", "float16" or "bfloat16"; in a published store also "int8" or "int4".
+        init: The distribution of its initial rows.
+        shard: Gives it the initial rows of a block of another table.
+        zero_id: The id of a row that starts as zeros, for padding.
+        admit_after: An id's row is first changed, and stored, by its so-manyth step.
+        sketch_bytes: The memory for counting those steps.
+    """
 
     name: str
     rows: int | None
@@ -64,9 +73,9 @@ class Table:
     init: Init = Uniform(-0.01, 0.01)  # noqa: RUF009 (immutable)
     _: KW_ONLY
     shard: Shard | None = None
-    zero_id: int | None = None  #: the id of a row that starts as zeros, for padding
-    admit_after: int | None = None  #: a row is first changed by its id's so-manyth step
-    sketch_bytes: Size = 16 * MIB  #: for the counts of those steps
+    zero_id: int | None = None
+    admit_after: int | None = None
+    sketch_bytes: Size = 16 * MIB
 
     def __post_init__(self) -> None:
         where = f'of table "{label("table", self.name)}"'

@@ -71,6 +71,8 @@ def plan(
             of the host's.
         ssd_cap: The most that each rank's tables may take with every row stored.
         device: By default the current GPU under NCCL, and otherwise the CPU.
+        batch_size: Each rank's, for TorchRec's estimates.
+        group: The process group; by default the world.
     """
     group = group or world()
     own = [each for each in sharders if isinstance(each, ours.Sharder)]
