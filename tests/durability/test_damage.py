@@ -67,6 +67,14 @@ def test_every_file_flipped_truncated_or_removed(path, engine, expected, stress)
     assert verify(path, engine).whole
 
 
+def test_damage_that_rocksdb_blames_on_its_manifest_names_the_sst(path, engine, expected):
+    file = max(path.glob("commits/*/*/*.sst"))
+    # This puts the names of its properties out of order.
+    file.write_bytes(file.read_bytes().replace(b"reating.db", b"aeating.db"))
+    with pytest.raises(CorruptionError, match=file.name):
+        Store.open(path, engine=engine).read("t", range(ROWS))
+
+
 @pytest.mark.parametrize("lost", ["ssdtable.json", "commits"])
 def test_a_damaged_store_is_never_taken_for_a_new_one(path, expected, lost):
     (path / lost).unlink() if lost.endswith("json") else shutil.rmtree(path / lost)

@@ -125,7 +125,7 @@ def test_bad_snapshot_calls_change_nothing(store, path):
 
 
 def test_a_damaged_snapshot_is_not_backed_up(store, path):
-    put(store, 1)
+    store.write("t", range(500), [[1]] * 500)
     store.snapshot("s")
     (sst,) = path.glob("snapshots/s/rocksdb/*.sst")
     spoil_first_block(sst)

@@ -129,6 +129,8 @@ def test_a_state_dict_loads_into_another_table_of_the_same_commit(path):
 def test_a_load_that_meets_damage_says_so_and_leaves_the_store_usable(path, engine):
     with table(path=path.with_name("source")) as source, Store.create(path, engine=engine) as store:
         train(source)
+        source.store.add_table(ssdtable.Table("padding", 1, 2000))
+        source.store.write("padding", [0], torch.ones(1, 2000))
         saved = source.state_dict()
         spoil_first_block(*source.store.path.glob("snapshots/*/rocksdb/*.sst"))
         module, _ = (table(store=store, name=name) for name in "ab")

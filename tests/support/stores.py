@@ -32,6 +32,7 @@ def compaction_is_on(store):
 def spoil_first_block(sst):
     """In a new file, so that other links to it stay whole."""
     data = bytearray(sst.read_bytes())
+    assert len(data) > 4096, "opening checks the hash of the tail, and would find it first"
     data[20] ^= 1
     sst.unlink()
     sst.write_bytes(data)

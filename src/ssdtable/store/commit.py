@@ -2,14 +2,14 @@
 
 RocksDB checksums its SST blocks, but opens a truncated MANIFEST without complaint, at an older
 state. So the record lists every file's size, and hashes what RocksDB does not: the other
-files whole, and the footer of each SST.
+files whole, and the tail of each SST. That has its footer, which has no checksum, and its
+properties, whose damage RocksDB blames on the MANIFEST.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -22,7 +22,7 @@ from ssdtable.store.manifest import Manifest
 FORMAT = 1
 
 ROWS = "rocksdb"
-_FOOTER_BYTES = 64
+_TAIL_BYTES = 2048
 _RECORD = "manifest.json"
 CHECKSUM = "manifest.sha256"
 
@@ -148,7 +148,7 @@ def _checksum_line(record: bytes) -> bytes:
 def _file_hash(path: Path) -> str:
     with path.open("rb") as file:
         if _is_sst(path.name):
-            file.seek(-_FOOTER_BYTES, os.SEEK_END)
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         return _sha256(file.read())
 
 
