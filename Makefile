@@ -7,7 +7,8 @@ CXX_SOURCES := $(shell find csrc -name '*.cc' -o -name '*.cu' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable . \
 	-Ccmake.define.SSDTABLE_EMULATOR=ON
-PARALLEL := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# torch's idle threads would otherwise spin on the other workers' cores.
+PARALLEL := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 # What runs a second time, on a stand-in for a GPU.
 STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py tests/nn/test_serving.py \
 	tests/cache/test_host_tier.py tests/cache/test_row_cache.py -k 'not precision and not frequent'
