@@ -22,7 +22,7 @@ from benchmarks.isolated import bytes_written
 from benchmarks.page import at_most
 from benchmarks.rounds import interleave
 from benchmarks.warming import load_popular_rows
-from ssdtable.bench.measure import seconds
+from ssdtable.bench.measure import seconds, settle
 from ssdtable.store.publishing import MOST_UPDATES
 
 
@@ -107,6 +107,7 @@ def test_publishing(benchmark, folder, scale, page):
         ids = rng.permutation(table.rows)[: table.rows // 100]
         store.write("t", ids, rng.random((len(ids), 128)))
         store.commit()
+        settle(store)  # or its own compaction would be counted
         return publish()
 
     with ssdtable.Store.create(folder / "store", [table]) as store:
