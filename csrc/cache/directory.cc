@@ -16,8 +16,8 @@ namespace {
 constexpr int64_t kWindow = 32;
 constexpr int64_t kLookupsPerSlotBetweenAgeing = 32;
 constexpr int64_t kRowsPerTask = 4096;
-// Rows are found in blocks, one pass per memory access, so that the misses of a pass overlap.
-constexpr int64_t kBlock = 64;
+// Memory is asked for this many rows before it is read, so that the waits for it overlap.
+constexpr int64_t kAhead = 16;
 
 uint64_t hash_of(uint16_t table, int64_t id) { return draw(id, table); }
 uint32_t index_hash(uint64_t hash) { return uint32_t(hash >> 16); }
@@ -61,9 +61,7 @@ std::optional<Transfer> Directory::find(RowSet& rows, Purpose purpose, int threa
   parallel_for(rows.size(), kRowsPerTask, threads, [&](int64_t begin, int64_t end) {
     Tally tally;
     rows.by_table(begin, end, [&](uint16_t table, int64_t from, int64_t to) {
-      for (; from < to; from += kBlock) {
-        find_block(rows, table, from, std::min(to, from + kBlock), purpose, tally);
-      }
+      find_in_table(rows, table, from, to, purpose, tally);
     });
     std::lock_guard lock(totals);
     counters.lookups += tally.seen.lookups;
@@ -84,7 +82,7 @@ std::optional<Transfer> Directory::find(RowSet& rows, Purpose purpose, int threa
 void Directory::await_missing(const RowSet& rows) {
   rows.by_table(0, rows.size(), [&](uint16_t table, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t ahead = std::min(i + kBlock, end - 1);
+      const int64_t ahead = std::min(i + 4 * kAhead, end - 1);
       if (rows.slots[ahead] == kNoSlot) history_.prefetch(hash_of(table, rows.ids[ahead]));
       if (rows.slots[i] != kNoSlot) continue;
       const uint64_t hash = hash_of(table, rows.ids[i]);
@@ -119,26 +117,25 @@ int32_t Directory::slot_of(uint16_t table, int64_t id) const {
   });
 }
 
-void Directory::find_block(RowSet& rows, uint16_t table, int64_t begin, int64_t end,
-                           Purpose purpose, Tally& tally) {
+void Directory::find_in_table(RowSet& rows, uint16_t table, int64_t begin, int64_t end,
+                              Purpose purpose, Tally& tally) {
   int32_t* const found = rows.slots.data();
-  if (purpose == Purpose::kLookup || purpose == Purpose::kAnnounce) {
-    uint32_t hashes[kBlock];
-    for (int64_t i = begin; i < end; ++i) {
-      hashes[i - begin] = index_hash(hash_of(table, rows.ids[i]));
-      index_.prefetch(hashes[i - begin]);
+  const bool hinted = purpose == Purpose::kRevisit || purpose == Purpose::kPrefetch;
+  const auto hash = [&](int64_t i) { return index_hash(hash_of(table, rows.ids[i])); };
+  for (int64_t i = begin - 2 * kAhead; i < end; ++i) {
+    if (!hinted && i + 2 * kAhead < end) index_.prefetch(hash(i + 2 * kAhead));
+    if (const int64_t next = i + kAhead; next >= begin && next < end) {
+      int32_t& guess = found[next];
+      if (!hinted) guess = index_.find(hash(next), [](int32_t) { return true; });
+      if (guess >= touched_) guess = kNoSlot;
+      if (guess != kNoSlot) {
+        __builtin_prefetch(&slots_[guess].id, 1);
+        __builtin_prefetch(&slots_[guess].awaited, 1);
+      }
     }
-    for (int64_t i = begin; i < end; ++i) {
-      found[i] = index_.find(hashes[i - begin], [](int32_t) { return true; });
-    }
-  }
-  for (int64_t i = begin; i < end; ++i) {
-    if (found[i] >= touched_) found[i] = kNoSlot;
-    if (found[i] != kNoSlot) __builtin_prefetch(&slots_[found[i]], 1);
-  }
-  // So far each slot is a guess: a caller's hint, or a match of the hash alone. A wrong guess may
-  // be another thread's slot, so only its id and table are read; no thread writes those here.
-  for (int64_t i = begin; i < end; ++i) {
+    if (i < begin) continue;
+    // So far the slot is a guess: a caller's hint, or a match of the hash alone. A wrong guess may
+    // be another thread's slot, so only its id and table are read; no thread writes those here.
     const bool guessed = found[i] != kNoSlot && slots_[found[i]].id == rows.ids[i] &&
                          slots_[found[i]].table == table && slots_[found[i]].occupied;
     if (!guessed) found[i] = slot_of(table, rows.ids[i]);

@@ -110,8 +110,8 @@ class Directory {
   struct Tally;
 
   int32_t slot_of(uint16_t table, int64_t id) const;
-  void find_block(RowSet& rows, uint16_t table, int64_t begin, int64_t end, Purpose purpose,
-                  Tally& tally);
+  void find_in_table(RowSet& rows, uint16_t table, int64_t begin, int64_t end, Purpose purpose,
+                     Tally& tally);
   void touch(Slot& slot, Purpose purpose, int32_t lookups, Counters& seen);
   void await_missing(const RowSet& rows);
   bool awaited(const Slot& slot) const;

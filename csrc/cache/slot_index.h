@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cache/row_set.h"
@@ -15,7 +16,11 @@ class SlotIndex {
 
   explicit SlotIndex(int64_t slots) : entries_(entries(slots)) {}
 
-  void prefetch(uint32_t hash) const { __builtin_prefetch(&entries_[home(hash)]); }
+  // A probe often runs on into the next cache line.
+  void prefetch(uint32_t hash) const {
+    __builtin_prefetch(&entries_[home(hash)]);
+    __builtin_prefetch(&entries_[std::min(home(hash) + 2, entries_.size() - 1)]);
+  }
 
   template <class Matches>
   int32_t find(uint32_t hash, Matches matches) const {
