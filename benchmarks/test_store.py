@@ -41,7 +41,8 @@ def write_batches(store, compacting=False):
     ):
         list(pool.map(write, range(0, rows, batch_rows)))
         database.touch(stored)
-        store.commit()
+        with mock.patch.object(compaction, "bound_space"):  # it would compact the whole table
+            store.commit()
         if compacting:
             settle(store)
 
@@ -60,7 +61,7 @@ def test_bulk_init(benchmark, dim, rows, target, folder, scale, page):
         store = Store.create(folder / "store", [table])
         computed = store.read("t", sample)
         elapsed = seconds(partial(method, store))
-        assert int(store._database.engine.property("rocksdb.estimate-num-keys")) == table.rows
+        assert sum(len(ids) for ids, _ in store.scan("t")) == table.rows
         assert np.array_equal(store.read("t", sample), computed)
         store.close(commit=False)
         files.remove(store.path)
