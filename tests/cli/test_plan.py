@@ -81,6 +81,13 @@ def test_a_line_may_be_a_bag(text, plan, tmp_path):
     assert (found["columns"], found["samples"], found["distinct"]) == (["0"], 3, 3)
 
 
+@pytest.mark.parametrize("title", ["sep=,\n", "Clicks,\n,\n", "Clicks\nMarch\n\n"])
+def test_titles_are_neither_names_nor_ids(title, plan, tmp_path):
+    (file := tmp_path / "ids.csv").write_text(title + "user,item\n1,7\n2,7\n1,8\n3,8\n")
+    found = plan(file)
+    assert (found["columns"], found["samples"], found["distinct"]) == (["user", "item"], 4, 5)
+
+
 def test_it_prints_and_plots(cli, tmp_path):
     np.save(file := tmp_path / "ids.npy", IDS[:, 0])
     assert "SSD writes/day" in cli("plan", file, "--dim", 8, "--plot", tmp_path / "out.png")

@@ -97,13 +97,13 @@ def _arrow_column(name: str, values: pa.Array) -> Column:
 
 def _from_text(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
     sample, rows = delimited.cells(path)
-    first = sample[0] if sample else ["{"]
-    if first[0].startswith("{"):
+    if not sample or sample[0][0].startswith("{"):
         raise bad(path, "it is not a table of cells; save the ids as CSV or Parquet")
+    titles = _title_rows(sample)
+    sample, rows = sample[titles:], islice(rows, titles, None)
+    first = sample[0]
     unnamed = first[0] == "" and first[1:] == list(map(str, range(len(first) - 1)))  # pandas'
-    header = unnamed or not any(
-        NUMBER.fullmatch(cell) or _BAG.fullmatch(cell) or cell.startswith("[") for cell in first
-    )
+    header = unnamed or not any(map(_has_numbers, first))
     names = first if header else list(map(str, range(len(first))))
     below = list(zip(*(row for row in sample[header:] if len(row) == len(first)), strict=True))
     chosen, left_out = _chosen(path, names, wanted, _usual_columns(names, below))
@@ -118,6 +118,20 @@ def _from_text(path: Path, wanted: Sequence[str] | None, samples: int) -> Trace:
             offsets.append(len(ids))
     columns = zip(chosen, found, strict=True)
     return Trace([Column(names[at], *map(np.asarray, both)) for at, both in columns], left_out)
+
+
+def _has_numbers(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell) or _BAG.fullmatch(cell) or cell.startswith("["))
+
+
+def _title_rows(sample: Sequence[Sequence[str]]) -> int:
+    """Lone cells of text above a table of several columns, such as Excel's `sep=`."""
+    for count, row in enumerate(sample):
+        if any(row[1:]):
+            return count
+        if _has_numbers(row[0]):
+            break
+    return 0
 
 
 def _items(cell: str) -> list[str]:
