@@ -153,12 +153,14 @@ def _spoil(tensor):
 class _Memory:
     """Once no tensor has it, its own stream may reuse it, after those that were recorded."""
 
+    size = 0  # until `__init__` has allocated it
+
     def __init__(self, tensor):
-        self.size = tensor.untyped_storage().nbytes()
-        if state.allocated_bytes + self.size > state.total_bytes:
-            self.size = 0
+        size = tensor.untyped_storage().nbytes()
+        if state.allocated_bytes + size > state.total_bytes:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
-        state.allocated_bytes += self.size
+        self.size = size
+        state.allocated_bytes += size
         state.peak_bytes = max(state.peak_bytes, state.allocated_bytes)
         self.tensor, self.stream, self.others = tensor, current_stream(), set()
 
