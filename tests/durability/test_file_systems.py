@@ -11,6 +11,8 @@ import pytest
 
 from ssdtable import Store, Table
 from ssdtable.errors import StorageError
+from ssdtable.store import compaction
+from ssdtable.store.engines.protocol import File
 from tests.support import history
 from tests.support.processes import command, run
 
@@ -64,6 +66,27 @@ def test_a_full_disk(tmp_path, engine, stress):
     """
     spares = [0, 700 << 10, *([8 << 10, 40 << 10, 1500 << 10, 3 << 20] if stress else [])]
     run_mounted('mount -t tmpfs -o size=48m tmpfs "$0"', tmp_path, code, engine, *spares)
+
+
+def test_a_commit_does_not_wait_for_a_compaction_that_keeps_failing():
+    class Retrying:
+        """As RocksDB is once a compaction has run out of disk."""
+
+        polls = 0
+
+        def property(self, name):
+            return str(self.polls // 5) if name == "rocksdb.background-errors" else "1"
+
+        def files(self):
+            self.polls += 1
+            assert self.polls < 20, "it is still waiting"
+            return [File(0, 2**30, b"a", b"z")]
+
+        def compact(self, start, end):
+            pytest.fail("there is no room for this")
+
+    compaction.bound_space(engine := Retrying())
+    assert engine.polls >= 5  # it did wait until the first failure
 
 
 def test_a_failed_write_in_a_background_flush(path, engine):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ssdtable.bench.workload import Batch
 from ssdtable.cache.devices import synchronize
+from ssdtable.errors import StorageError
 from ssdtable.nn import EmbeddingTables
+from ssdtable.store.compaction import failures
 from ssdtable.store.store import Store
 
 _BUSY = ("compaction-pending", "num-running-compactions", "num-running-flushes")
@@ -29,6 +31,8 @@ def settle(store: Store) -> None:
     with database.using():
         database.queue.drain()
         while any(int(database.engine.property(f"rocksdb.{name}") or 0) for name in _BUSY):
+            if failures(database.engine):
+                raise StorageError(f"compaction failed in {store.path}; its disk may be full")
             time.sleep(0.005)
 
 

@@ -31,12 +31,18 @@ def paused(engine: Engine, tuning: Tuning) -> Iterator[None]:
         engine.set_auto_compaction(tuning.auto_compaction)
 
 
+def failures(engine: Engine) -> int:
+    """Of flushes and compactions, since the engine was opened."""
+    return int(engine.property("rocksdb.background-errors") or 0)
+
+
 def catch_up(engine: Engine, backlog: float, stop: Callable[[], object] = bool) -> None:
     """Waits while compaction is behind. RocksDB's own limits are in bytes and files, whatever the
     store's size, and let a busy machine fill its disk with outdated rows.
     """
-    idle_polls = 0
-    while idle_polls < _MOST_IDLE_POLLS and not stop():
+    idle_polls, failed = 0, failures(engine)
+    # A compaction that lacks disk is retried every second for good, and counts as running.
+    while idle_polls < _MOST_IDLE_POLLS and failures(engine) == failed and not stop():
         running = int(engine.property("rocksdb.num-running-compactions") or 0)
         if not running and not int(engine.property("rocksdb.compaction-pending") or 0):
             return
@@ -49,9 +55,10 @@ def catch_up(engine: Engine, backlog: float, stop: Callable[[], object] = bool) 
 
 def bound_space(engine: Engine) -> None:
     """For a commit. RocksDB leaves its first levels full, which in a small store is much of it."""
+    failed = failures(engine)
     catch_up(engine, _BACKLOG_AT_COMMIT)
     upper, last = _level_bytes(engine)
-    if upper > max(_BACKLOG_AT_COMMIT * last, _NEGLIGIBLE_BYTES):
+    if failures(engine) == failed and upper > max(_BACKLOG_AT_COMMIT * last, _NEGLIGIBLE_BYTES):
         compact(engine, *EVERY_KEY)
 
 
