@@ -16,11 +16,21 @@ namespace {
 constexpr int64_t kWindow = 32;
 constexpr int64_t kLookupsPerSlotBetweenAgeing = 32;
 constexpr int64_t kRowsPerTask = 4096;
-// Memory is asked for this many rows before it is read, so that the waits for it overlap.
-constexpr int64_t kAhead = 16;
+constexpr int64_t kBurst = 64;
+constexpr int64_t kHistoryAhead = 64;
 
 uint64_t hash_of(uint16_t table, int64_t id) { return draw(id, table); }
 uint32_t index_hash(uint64_t hash) { return uint32_t(hash >> 16); }
+
+// Calls ask(i), which prefetches, well before use(i). Each runs in a tight loop of its own, since
+// other work between two requests for memory keeps their waits from overlapping.
+template <class Ask, class Use>
+void in_bursts(int64_t begin, int64_t end, Ask ask, Use use) {
+  for (int64_t asked = begin, used = begin; used < end;) {
+    for (const int64_t stop = std::min(used + 2 * kBurst, end); asked < stop; ++asked) ask(asked);
+    for (const int64_t stop = std::min(used + kBurst, end); used < stop; ++used) use(used);
+  }
+}
 
 bool is_demand(Purpose p) { return p == Purpose::kLookup || p == Purpose::kRevisit; }
 
@@ -82,7 +92,7 @@ std::optional<Transfer> Directory::find(RowSet& rows, Purpose purpose, int threa
 void Directory::await_missing(const RowSet& rows) {
   rows.by_table(0, rows.size(), [&](uint16_t table, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t ahead = std::min(i + 4 * kAhead, end - 1);
+      const int64_t ahead = std::min(i + kHistoryAhead, end - 1);
       if (rows.slots[ahead] == kNoSlot) history_.prefetch(hash_of(table, rows.ids[ahead]));
       if (rows.slots[i] != kNoSlot) continue;
       const uint64_t hash = hash_of(table, rows.ids[i]);
@@ -117,23 +127,26 @@ int32_t Directory::slot_of(uint16_t table, int64_t id) const {
   });
 }
 
+void Directory::guess_slots(RowSet& rows, uint16_t table, int64_t begin, int64_t end) const {
+  int32_t* const found = rows.slots.data();  // each holds its row's hash meanwhile
+  const int64_t* const ids = rows.ids.data();
+  for (int64_t i = begin; i < end; ++i) found[i] = int32_t(index_hash(hash_of(table, ids[i])));
+  const auto ask = [&](int64_t i) __attribute__((always_inline)) { index_.prefetch(found[i]); };
+  in_bursts(begin, end, ask, [&](int64_t i) { found[i] = index_.guess(found[i]); });
+}
+
 void Directory::find_in_table(RowSet& rows, uint16_t table, int64_t begin, int64_t end,
                               Purpose purpose, Tally& tally) {
   int32_t* const found = rows.slots.data();
   const bool hinted = purpose == Purpose::kRevisit || purpose == Purpose::kPrefetch;
-  const auto hash = [&](int64_t i) { return index_hash(hash_of(table, rows.ids[i])); };
-  for (int64_t i = begin - 2 * kAhead; i < end; ++i) {
-    if (!hinted && i + 2 * kAhead < end) index_.prefetch(hash(i + 2 * kAhead));
-    if (const int64_t next = i + kAhead; next >= begin && next < end) {
-      int32_t& guess = found[next];
-      if (!hinted) guess = index_.find(hash(next), [](int32_t) { return true; });
-      if (guess >= touched_) guess = kNoSlot;
-      if (guess != kNoSlot) {
-        __builtin_prefetch(&slots_[guess].id, 1);
-        __builtin_prefetch(&slots_[guess].awaited, 1);
-      }
-    }
-    if (i < begin) continue;
+  if (!hinted) guess_slots(rows, table, begin, end);
+  const auto ask = [&](int64_t i) {
+    if (found[i] >= touched_) found[i] = kNoSlot;
+    const Slot& slot = slots_[std::max(0, found[i])];
+    __builtin_prefetch(&slot.id, 1);
+    __builtin_prefetch(&slot.awaited, 1);
+  };
+  in_bursts(begin, end, ask, [&](int64_t i) {
     // So far the slot is a guess: a caller's hint, or a match of the hash alone. A wrong guess may
     // be another thread's slot, so only its id and table are read; no thread writes those here.
     const bool guessed = found[i] != kNoSlot && slots_[found[i]].id == rows.ids[i] &&
@@ -141,12 +154,12 @@ void Directory::find_in_table(RowSet& rows, uint16_t table, int64_t begin, int64
     if (!guessed) found[i] = slot_of(table, rows.ids[i]);
     if (found[i] == kNoSlot) {
       ++tally.missing;
-      continue;
+      return;
     }
     Slot& slot = slots_[found[i]];
     touch(slot, purpose, rows.lookups[i], tally.seen);
     if (slot.load != 0 && is_demand(purpose)) add_once(tally.joins, slot.load);
-  }
+  });
 }
 
 void Directory::touch(Slot& slot, Purpose purpose, int32_t lookups, Counters& seen) {

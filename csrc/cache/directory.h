@@ -110,6 +110,7 @@ class Directory {
   struct Tally;
 
   int32_t slot_of(uint16_t table, int64_t id) const;
+  void guess_slots(RowSet& rows, uint16_t table, int64_t begin, int64_t end) const;
   void find_in_table(RowSet& rows, uint16_t table, int64_t begin, int64_t end, Purpose purpose,
                      Tally& tally);
   void touch(Slot& slot, Purpose purpose, int32_t lookups, Counters& seen);

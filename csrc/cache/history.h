@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/buffer.h"
+#include "common/portable.h"
 
 namespace ssdtable {
 
@@ -22,7 +23,7 @@ class History {
 
   explicit History(int64_t slots) : buckets_(slots) {}
 
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&bucket(hash)); }
+  SSDTABLE_INLINE void prefetch(uint64_t hash) const { __builtin_prefetch(&bucket(hash)); }
 
   // Takes the place of the bucket's least valuable entry.
   void remember(uint64_t hash, Memory memory) {

@@ -7,7 +7,7 @@
 namespace ssdtable {
 
 // A hash set of indices into an array that the caller keeps. At four bytes an entry, the set for
-// one table's share of a batch stays in the processor's cache.
+// a batch stays in the processor's cache.
 class IndexSet {
  public:
   static constexpr int32_t kAbsent = -1;

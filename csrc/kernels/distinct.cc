@@ -3,27 +3,47 @@
 #include <atomic>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "common/buffer.h"
 #include "common/hash.h"
-#include "common/index_set.h"
 #include "common/thread_pool.h"
 
 namespace ssdtable {
 namespace {
 
 constexpr int64_t kIdsPerTask = 8192;
-// Sharing the work takes four passes for one, so it pays only with more threads and ids than this.
-constexpr int kFewThreads = 3;
+// Sharing the work makes it up to five times as much, so it pays only with more threads and ids
+// than this.
+constexpr int kFewThreads = 5;
 constexpr int64_t kFewIds = 4 * kIdsPerTask;
 
+// Whether an id is new cannot be predicted, so no pass branches on it. Each cell of a hash set is
+// given the first position whose id belongs there, and only the few ids that lose a cell probe.
 int32_t on_one_thread(std::span<const int64_t> ids, int64_t* distinct, int32_t* numbers) {
+  constexpr int32_t kEmpty = -1;
+  const int32_t size = int32_t(ids.size());
+  const int shift = std::countl_zero(uint64_t(size) * 2 + 1);
+  std::vector<int32_t> cells(size_t(1) << (64 - shift), kEmpty);
+  Buffer<uint32_t> homes(size);
+  for (int32_t k = 0; k < size; ++k) homes[k] = uint32_t(mix64(ids[k]) >> shift);
+  for (int32_t k = size - 1; k >= 0; --k) cells[homes[k]] = k;
+
+  int32_t* const firsts = numbers;  // the position at which each id first appears
+  for (int32_t k = 0; k < size; ++k) firsts[k] = cells[homes[k]];
+  for (int32_t k = 0; k < size; ++k) {
+    for (size_t at = homes[k]; ids[firsts[k]] != ids[k]; firsts[k] = cells[at]) {
+      at = (at + 1) & (cells.size() - 1);
+      if (cells[at] == kEmpty) cells[at] = k;
+    }
+  }
+
   int32_t count = 0;
-  IndexSet known(std::ssize(ids));
-  for (const int64_t id : ids) {
-    int32_t& number = known.entry(mix64(id), [&](int32_t i) { return distinct[i] == id; });
-    if (number == IndexSet::kAbsent) distinct[number = count++] = id;
-    *numbers++ = number;
+  for (int32_t k = 0; k < size; ++k) {
+    const int32_t first = std::exchange(firsts[k], count);
+    numbers[k] = numbers[first];
+    distinct[count] = ids[k];
+    count += first == k;
   }
   return count;
 }

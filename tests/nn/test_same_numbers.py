@@ -92,6 +92,7 @@ def test_threads_that_share_one_tables_ids_plan_as_one_does():
     one, many = (layout.plan(ids, np.array([0, 70]), False, False, threads) for threads in (1, 8))
     assert one.rows.ids.tolist() == many.rows.ids.tolist() == list(dict.fromkeys(ids.tolist()))
     assert np.array_equal(many.rows.ids[many.entries], ids)
+    assert np.array_equal(one.entries, many.entries)
 
 
 @settings(max_examples=15)

@@ -8,6 +8,8 @@ namespace ssdtable::cpu {
 namespace {
 
 constexpr int64_t kEntriesAhead = 16;
+// Rows are asked for in bursts: other work between two requests keeps their waits from overlapping.
+constexpr int64_t kBurstBytes = 32 << 10;
 
 // Calls body(bag, row_of), where row_of(k) is entry k's row, with those rows already on their way
 // from memory.
@@ -17,11 +19,13 @@ SSDTABLE_PORTABLE void for_each_bag(const Arena arena, int64_t width, const Bags
   const auto row_of = [=](int64_t k) {
     return static_cast<const Bits*>(arena.rows) + bags.slots[bags.rows[k]] * width;
   };
-  const int64_t last = bags.offsets[end];
+  const int64_t last = bags.offsets[end], row_bytes = width * sizeof(Bits);
+  const int64_t burst = kBurstBytes / (row_bytes + 2 * kLineBytes);
   int64_t fetched = bags.offsets[begin];
   for (int64_t bag = begin; bag < end; ++bag) {
-    for (; fetched < last && fetched < bags.offsets[bag + 1] + kEntriesAhead; ++fetched) {
-      prefetch(row_of(fetched), width * sizeof(Bits));
+    if (const int64_t wanted = bags.offsets[bag + 1] + kEntriesAhead; fetched < wanted) {
+      const int64_t stop = wanted + burst < last ? wanted + burst : last;
+      for (; fetched < stop; ++fetched) prefetch(row_of(fetched), row_bytes);
     }
     body(bag, row_of);
   }

@@ -60,6 +60,9 @@ void pool_quantized(const Arena arena, const Bags bags, int64_t first, int64_t l
     for (; c + 8 * kLanes <= dim; c += 8 * kLanes) {
       sum_codes<Q, 8>(row_of, bags.weights, begin, end, c, pooled);
     }
+    for (; c + 4 * kLanes <= dim; c += 4 * kLanes) {
+      sum_codes<Q, 4>(row_of, bags.weights, begin, end, c, pooled);
+    }
     for (; c + kLanes <= dim; c += kLanes) {
       sum_codes<Q, 1>(row_of, bags.weights, begin, end, c, pooled);
     }

@@ -50,11 +50,14 @@ SSDTABLE_PORTABLE Floats load(Float16, const uint16_t* from) {
 #endif
 }
 
+constexpr int64_t kLineBytes = 64;
+
 SSDTABLE_PORTABLE void prefetch(const void* from, int64_t bytes) {
-  constexpr int64_t kLine = 64, kMost = 1024;  // past that, the hardware has seen the pattern
-  for (int64_t at = 0; at < bytes && at < kMost; at += kLine) {
-    __builtin_prefetch(static_cast<const char*>(from) + at);
-  }
+  constexpr int64_t kMost = 1024;  // past that, the hardware has seen the pattern
+  const char* const first = static_cast<const char*>(from);
+  const int64_t last = (bytes < kMost ? bytes : kMost) - 1;
+  for (int64_t at = 0; at < last; at += kLineBytes) __builtin_prefetch(first + at);
+  __builtin_prefetch(first + last);  // a row need not start where a line does
 }
 
 // kVectors vectors of a weighted sum, from `column` on, held in registers.
