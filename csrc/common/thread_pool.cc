@@ -7,13 +7,16 @@
 
 namespace ssdtable {
 
-// Lives on the caller's stack. Every field is guarded by the pool's mutex.
+// A lookup is several loops in a row, each of which may take little longer than waking a thread.
+constexpr std::chrono::microseconds kComputePatience{100};
+
+// Lives on the caller's stack. Its fields change only under the pool's mutex.
 struct ThreadPool::Loop {
   const std::function<void(int64_t)>& task;
   int64_t tasks;
   int threads;
   int64_t started = 0;
-  int running = 0;
+  std::atomic<int> running = 0;
   std::exception_ptr error{};
   std::condition_variable finished{};
 };
@@ -30,8 +33,8 @@ ThreadPool::~ThreadPool() {
 ThreadPool& ThreadPool::compute() {
   // Never destroyed: at exit, another thread may still be inside a loop.
   static ThreadPool* pool = [] {
-    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
-    return new ThreadPool;
+    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool(kComputePatience); });
+    return new ThreadPool(kComputePatience);
   }();
   return *pool;
 }
@@ -41,25 +44,40 @@ void ThreadPool::run(int64_t tasks, int threads, const std::function<void(int64_
   Loop loop{task, tasks, threads};
   std::unique_lock lock(mutex_);
   loops_.push_back(&loop);
+  ++loops_begun_;
   while (loop.started < loop.tasks) run_one(loop, lock);
-  loop.finished.wait(lock, [&] { return loop.running == 0; });
+  const auto finished = [&] { return loop.running == 0; };
+  linger(lock, finished);
+  loop.finished.wait(lock, finished);
   if (loop.error) std::rethrow_exception(loop.error);
 }
 
 void ThreadPool::work() {
   std::unique_lock lock(mutex_);
-  while (!stopping_) {
+  for (bool has_lingered = false; !stopping_;) {
     const auto open = std::ranges::find_if(loops_, [](Loop* l) { return l->running < l->threads; });
-    if (open == loops_.end()) {
+    if (open != loops_.end()) {
+      Loop& loop = **open;
+      std::rotate(open, open + 1, loops_.end());
+      run_one(loop, lock);
+      has_lingered = false;
+    } else if (!has_lingered) {
+      linger(lock, [this, seen = loops_begun_.load()] { return loops_begun_ != seen; });
+      has_lingered = true;
+    } else {
       ++idle_;
       wake_.wait(lock);
       --idle_;
-      continue;
     }
-    Loop& loop = **open;
-    std::rotate(open, open + 1, loops_.end());
-    run_one(loop, lock);
   }
+}
+
+void ThreadPool::linger(std::unique_lock<std::mutex>& lock, const std::function<bool()>& enough) {
+  if (patience_ == patience_.zero() || enough()) return;
+  const auto until = std::chrono::steady_clock::now() + patience_;
+  lock.unlock();
+  while (!enough() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+  lock.lock();
 }
 
 void ThreadPool::run_one(Loop& loop, std::unique_lock<std::mutex>& lock) {

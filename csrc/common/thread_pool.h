@@ -5,6 +5,8 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -17,7 +19,8 @@ namespace ssdtable {
 
 class ThreadPool {
  public:
-  ThreadPool() = default;
+  // A thread that runs out of tasks stays awake for `patience`, in case its wait is short.
+  explicit ThreadPool(std::chrono::microseconds patience = {}) : patience_(patience) {}
   ~ThreadPool();
 
   // Runs task(0) to task(tasks - 1) on at most `threads` threads, and rethrows the first exception.
@@ -32,7 +35,10 @@ class ThreadPool {
   void work();
   void run_one(Loop& loop, std::unique_lock<std::mutex>& lock);
   void recruit(const Loop& loop);
+  void linger(std::unique_lock<std::mutex>& lock, const std::function<bool()>& enough);
 
+  const std::chrono::microseconds patience_;
+  std::atomic<uint32_t> loops_begun_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Loop*> loops_;  // those with tasks left to start
