@@ -4,8 +4,8 @@ import codecs
 import re
 import statistics
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -127,27 +127,33 @@ def _blocks(path: Path, layout: _Layout) -> Iterator[tuple[bytes, int, int]]:
                 raise text.too_long(path, line)
 
 
-def _parse(path: Path, layout: _Layout, block: bytes, first_line: int, lines: int) -> Chunk:
-    most = min(lines, len(block) // (2 * layout.dim) + 2)
-    rows, places = np.empty((most, layout.dim), np.float32), np.empty((most, 3), np.int64)
-    try:
-        count = _core.parse_lines(block, first_line, layout.tokens, layout.comma, rows, places)
-    except InvalidValueError as error:
-        place, _, problem = str(error).partition(": ")
-        raise bad(path, problem, place) from None
-    labels = _tokens(block, places[:count]) if layout.tokens else None
-    return Chunk(labels, rows[:count], places[:count, 2])
-
-
 def _text_chunks(path: Path, layout: _Layout) -> Iterator[Chunk]:
+    def start(pool: Executor, block: bytes, first_line: int, lines: int) -> Callable[[], Chunk]:
+        # Allocated on this thread, since malloc keeps freed memory apart for each.
+        most = min(lines, len(block) // (2 * layout.dim) + 2)
+        rows, places = np.empty((most, layout.dim), np.float32), np.empty((most, 3), np.int64)
+        style = layout.tokens, layout.comma
+        parsing = pool.submit(_core.parse_lines, block, first_line, *style, rows, places)
+
+        def finish() -> Chunk:
+            try:
+                count = parsing.result()
+            except InvalidValueError as error:
+                place, _, problem = str(error).partition(": ")
+                raise bad(path, problem, place) from None
+            labels = _tokens(block, places[:count]) if layout.tokens else None
+            return Chunk(labels, rows[:count], places[:count, 2])
+
+        return finish
+
     def parsed() -> Iterator[Chunk]:
-        ahead: deque[Future[Chunk]] = deque()
+        ahead: deque[Callable[[], Chunk]] = deque()
         with ThreadPoolExecutor(_PARSERS) as pool:
             for block in _blocks(path, layout):
-                ahead.append(pool.submit(_parse, path, layout, *block))
+                ahead.append(start(pool, *block))
                 if len(ahead) > _PARSERS:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+                    yield ahead.popleft()()
+            yield from (finish() for finish in ahead)
 
     return _counted(path, layout.claimed, parsed())
 
