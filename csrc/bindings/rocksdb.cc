@@ -61,6 +61,7 @@ void bind_engine(nb::module_& m) {
              engine.ingest(files);
            })
       .def("set_auto_compaction", &Engine::set_auto_compaction, WithoutGil())
+      .def("flush", &Engine::flush, WithoutGil())
       .def("compact", with_bytes(&Engine::compact))
       .def("checkpoint", with_bytes(&Engine::checkpoint))
       .def("files",
@@ -82,7 +83,7 @@ void bind_engine(nb::module_& m) {
 
   nb::class_<SstWriter>(m, "SstWriter")
       .def("__init__", [](SstWriter* self, const Engine& engine, const nb::bytes& path,
-                          bool dense) { new (self) SstWriter(engine, text(path), dense); })
+                          bool filtered) { new (self) SstWriter(engine, text(path), filtered); })
       .def(
           "add",
           [](SstWriter& writer, In keys, In values, const Array1<const int32_t>& lengths) {

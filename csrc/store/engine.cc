@@ -51,10 +51,10 @@ const rocksdb::BlockBasedTableOptions& table_options(const rocksdb::Options& opt
   return *options.table_factory->GetOptions<rocksdb::BlockBasedTableOptions>();
 }
 
-rocksdb::Options sst_options(const Engine& engine, bool dense) {
+rocksdb::Options sst_options(const Engine& engine, bool filtered) {
   rocksdb::Options options = engine.options();
   rocksdb::BlockBasedTableOptions table = table_options(options);
-  if (dense) table.filter_policy = nullptr;
+  if (!filtered) table.filter_policy = nullptr;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   return options;
 }
@@ -178,6 +178,11 @@ void Engine::set_auto_compaction(bool enabled) {
   check(db_->SetOptions({{"disable_auto_compactions", enabled ? "false" : "true"}}));
 }
 
+void Engine::flush() {
+  const auto lock = use();
+  check(db_->Flush(rocksdb::FlushOptions()));
+}
+
 void Engine::compact(const std::string& first, const std::string& last) {
   const auto lock = use();
   rocksdb::CompactRangeOptions options;
@@ -187,8 +192,8 @@ void Engine::compact(const std::string& first, const std::string& last) {
 }
 
 void Engine::checkpoint(const std::string& path) {
+  flush();
   const auto lock = use();
-  check(db_->Flush(rocksdb::FlushOptions()));
   rocksdb::Checkpoint* created = nullptr;
   check(rocksdb::Checkpoint::Create(db_.get(), &created));
   check(std::unique_ptr<rocksdb::Checkpoint>(created)->CreateCheckpoint(path));
@@ -218,8 +223,8 @@ void verify_sst(const std::string& path, const std::string& options) {
   check(reader.VerifyChecksum());
 }
 
-SstWriter::SstWriter(const Engine& engine, const std::string& path, bool dense)
-    : options_(sst_options(engine, dense)), writer_(rocksdb::EnvOptions(options_), options_) {
+SstWriter::SstWriter(const Engine& engine, const std::string& path, bool filtered)
+    : options_(sst_options(engine, filtered)), writer_(rocksdb::EnvOptions(options_), options_) {
   check(writer_.Open(path));
 }
 

@@ -36,6 +36,7 @@ class Engine {
   void erase_range(const std::string& start, const std::string& end);
   void ingest(const std::vector<std::string>& paths);
   void set_auto_compaction(bool enabled);
+  void flush();
   void compact(const std::string& first, const std::string& last);
   void checkpoint(const std::string& path);
   std::vector<File> files();
@@ -62,7 +63,7 @@ void verify_sst(const std::string& path, const std::string& options);
 // Writes one file for Engine::ingest. Keys must ascend. For one thread at a time.
 class SstWriter {
  public:
-  SstWriter(const Engine& engine, const std::string& path, bool dense);
+  SstWriter(const Engine& engine, const std::string& path, bool filtered);
   void add(ConstBytes keys, ConstBytes values, const int32_t* lengths);  // or null, for all whole
   void finish();
 

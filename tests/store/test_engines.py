@@ -1,13 +1,14 @@
 """The contract of `engines.protocol.Engine`."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from ssdtable import Store, Table, _core
 from ssdtable.errors import InvalidValueError, SsdtableWarning, StateError, StorageError
-from ssdtable.store import engines
+from ssdtable.store import compaction, engines
 from ssdtable.store.engines.protocol import MISSING
 from ssdtable.store.engines.tuning import LAST_LEVEL, Tuning
 from tests.support.stores import same_bits
@@ -109,6 +110,23 @@ def test_compaction_leaves_one_file_in_the_last_level(db, tmp_path):
     db.compact(START, END)
     assert [(f.level, f.first_key) for f in db.files()] == [(LAST_LEVEL, _core.key(1, 1))]
     assert get(db, 2) == [b"\2"]
+
+
+@pytest.mark.parametrize(
+    ("deleted", "pieces", "left"), [([6], 3, [1, 2, 3, 4, 5]), ([1, 6], 1, [2, 3, 4, 5])]
+)
+def test_compacting_in_pieces_rewrites_each_row_once(db, tmp_path, deleted, pieces, left):
+    db.ingest([sst(db, tmp_path / f"{first}.sst", [first, first + 1], b"a") for first in (1, 3, 5)])
+    db.delete(keys(*deleted))
+    watched = mock.Mock(wraps=db)
+    compaction.compact(watched, START, END)
+    assert watched.compact.call_count == pieces
+    files = sorted(db.files(), key=lambda file: file.first_key)
+    assert {file.level for file in files} == {LAST_LEVEL}
+    assert (files[0].first_key, files[-1].last_key) == (
+        _core.key(1, left[0]),
+        _core.key(1, left[-1]),
+    )
 
 
 @pytest.mark.parametrize("reader", engines.NAMES)

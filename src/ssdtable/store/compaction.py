@@ -79,11 +79,18 @@ def merge_small_files(engine: Engine) -> None:
 
 def compact(engine: Engine, start: bytes, end: bytes) -> None:
     """Goes about a file at a time, so that Ctrl-C is heard and little disk is needed."""
+    engine.flush()
+    files = engine.files()
+    # A file that has only sunk to the last level was not rewritten.
+    old = {file._replace(level=LAST_LEVEL) for file in files}
     cuts = [file.last_key for file in _last_level(engine) if start < file.last_key < end]
-    for cut in cuts:
-        engine.compact(start, cut)
+    for cut in [*cuts, end]:
+        # An upper file drags in all that it overlaps, so an earlier piece may have done this one.
+        inside = (file for file in files if file.first_key <= cut and start <= file.last_key)
+        if any(file.level != LAST_LEVEL or file in old for file in inside):
+            engine.compact(start, cut)
+            files = engine.files()
         start = cut + b"\0"
-    engine.compact(start, end)
 
 
 def _last_level(engine: Engine) -> list[File]:

@@ -26,7 +26,7 @@ from ssdtable.store.table import Table
 
 _CHUNK_BYTES = 8 * MIB
 _MOST_CHANGES = 8  # a reader that has missed more starts with an empty cache
-MOST_UPDATES = 32  # between compactions; each adds a filter for a read to pass
+MOST_UPDATES = 64  # between compactions; each adds a filter for a read to pass
 
 
 @dataclass
@@ -117,7 +117,8 @@ class _Update:
     def run(self, progress: Progress | None) -> int:
         """Returns the bytes of the rows that it has outdated."""
         ours, result, database, outdated = self._ours, self._result, self._database, 0
-        rows, listed, codec = SstSequence(self._staging), SstSequence(self._staging), Codec([ours])
+        rows, listed = SstSequence(self._staging), SstSequence(self._staging, filtered=False)
+        codec = Codec([ours])
         change = Change(str(ours.revision), database.manifest.take_numbers())
         for ids, new, old_ids, old in self._side_by_side():
             places = old_ids.searchsorted(ids)

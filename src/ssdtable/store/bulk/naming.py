@@ -24,7 +24,7 @@ class Namer:
         self._old = old
         self._new = old or Tokens(staging.database.manifest.take_numbers(2))
         self._collided = set(self._new.collided)
-        self._files = SstSequence(staging)
+        self._files = SstSequence(staging, filtered=False)
         self._index = Sorter(staging.folder / "index", tokens.INDEX_VALUE_BYTES, budget, self._lost)
         self.repeats = 0
 

@@ -38,7 +38,7 @@ def write_ranges(
     # One more than the cores, because a worker waits for the disk at the end of each file.
     workers = min(len(os.sched_getaffinity(0)) + 1, _MOST_WORKERS, max(1, budget // widest))
     plan = [
-        _Task(SstFile(staging, staging.kept / name, dense=True), each, ids)
+        _Task(SstFile(staging, staging.kept / name, filtered=False), each, ids)
         for each in ranges
         for ids in _file_ranges(each, workers)
         for name in [f"{each.target.number}-{ids.start}-{ids.stop}.sst"]

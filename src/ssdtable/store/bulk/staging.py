@@ -181,11 +181,11 @@ def _kept_folder(database: Database, job: Job) -> Path:
 class SstFile:
     """One file, for one thread at a time."""
 
-    def __init__(self, staging: Staging, path: Path, dense: bool = False) -> None:
+    def __init__(self, staging: Staging, path: Path, filtered: bool) -> None:
         self.path = path
         self.finished = path.exists()
         self._draft = staging.folder / f"{path.name}.part"
-        self._open = partial(staging.database.engine.sst_writer, self._draft, dense=dense)
+        self._open = partial(staging.database.engine.sst_writer, self._draft, filtered=filtered)
         self._writer: SstWriter | None = None
 
     def add(self, keys: Bytes, values: Bytes, lengths: Lengths | None = None) -> None:
@@ -207,8 +207,9 @@ class SstSequence:
     One with a `name` can be resumed.
     """
 
-    def __init__(self, staging: Staging, name: str | None = None) -> None:
+    def __init__(self, staging: Staging, name: str | None = None, filtered: bool = True) -> None:
         self._staging = staging
+        self._filtered = filtered
         self._prefix = staging.kept / name if name else staging.folder / str(len(staging.batches))
         self._paths: list[Path] = []
         self._file: SstFile | None = None
@@ -220,7 +221,8 @@ class SstSequence:
         while done < len(keys):
             if self._file is None:
                 self._paths.append(Path(f"{self._prefix}-{len(self._paths)}.sst"))
-                self._file, self._room = SstFile(self._staging, self._paths[-1]), _FILE_ROWS
+                self._file = SstFile(self._staging, self._paths[-1], self._filtered)
+                self._room = _FILE_ROWS
             self._room = min(self._room, rows_per_file(width))
             count = min(len(keys) - done, self._room, max(1, MIB // width))
             part = slice(done, done + count)

@@ -22,12 +22,13 @@ class Engine:
         self.scan = db.scan
         self.delete_range = db.delete_range
         self.set_auto_compaction = db.set_auto_compaction
+        self.flush = db.flush
         self.compact = db.compact
         self.property = db.property
         self.close = db.close
 
-    def sst_writer(self, path: Path, dense: bool = False) -> SstWriter:
-        return _rocksdb.SstWriter(self._db, os.fsencode(path), dense)
+    def sst_writer(self, path: Path, filtered: bool = True) -> SstWriter:
+        return _rocksdb.SstWriter(self._db, os.fsencode(path), filtered)
 
     def ingest(self, paths: list[Path]) -> None:
         self._db.ingest([os.fsencode(path) for path in paths])

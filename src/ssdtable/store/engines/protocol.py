@@ -50,13 +50,16 @@ class Engine(Protocol):
     def delete_range(self, start: bytes, end: bytes) -> None:
         """Deletes from `start` to before `end`."""
 
-    def sst_writer(self, path: Path, dense: bool = False) -> SstWriter:
-        """A `dense` file will have every key of its range, and so needs no filter."""
+    def sst_writer(self, path: Path, filtered: bool = True) -> SstWriter:
+        """A file needs no filter if it has every key of its range, or is only ever scanned."""
 
     def ingest(self, paths: list[Path]) -> None:
         """Takes over finished files, all or none. They must not overlap each other."""
 
     def set_auto_compaction(self, enabled: bool) -> None: ...
+
+    def flush(self) -> None:
+        """Puts all that was written into files."""
 
     def compact(self, first: bytes, last: bytes) -> None:
         """Rewrites the files that hold keys from `first` to `last` into the last level."""

@@ -102,8 +102,8 @@ class Engine:
         with self._use() as db:
             db.delete_range(start, end)
 
-    def sst_writer(self, path: Path, dense: bool = False) -> SstWriter:
-        return _SstWriter(_options(self._tuning, filters=not dense), path)
+    def sst_writer(self, path: Path, filtered: bool = True) -> SstWriter:
+        return _SstWriter(_options(self._tuning, filters=filtered), path)
 
     def ingest(self, paths: list[Path]) -> None:
         options = rocksdict.IngestExternalFileOptions()
@@ -114,6 +114,10 @@ class Engine:
     def set_auto_compaction(self, enabled: bool) -> None:
         with self._use() as db:
             db.set_options({"disable_auto_compactions": "false" if enabled else "true"})
+
+    def flush(self) -> None:
+        with self._use() as db:
+            db.flush()
 
     def compact(self, first: bytes, last: bytes) -> None:
         options = rocksdict.CompactOptions()
