@@ -3,7 +3,6 @@
 import multiprocessing
 import re
 import shutil
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -35,13 +34,11 @@ def bytes_written() -> int:
     return _field("io", "write_bytes")
 
 
-def load_and_measure(path: Path, file: Path, rounds: int) -> tuple[float, float]:
-    """The median seconds, and the peak MiB. It is here so that its process imports no torch."""
-    times = []
-    for _ in range(rounds):
-        with Store.create(path) as store:
-            start = time.perf_counter()
-            formats.load(store, "t", file)
-            times.append(time.perf_counter() - start)
-        shutil.rmtree(path)
-    return statistics.median(times), peak_memory_mib()
+def seconds_to_load(path: Path, file: Path) -> float:
+    """It is here so that its process imports no torch."""
+    with Store.create(path) as store:
+        start = time.perf_counter()
+        formats.load(store, "t", file)
+        elapsed = time.perf_counter() - start
+    shutil.rmtree(path)
+    return elapsed

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +10,9 @@ import pyarrow.parquet as pq
 from gensim.models import KeyedVectors
 from safetensors.numpy import save_file
 
-from benchmarks.isolated import in_new_process, load_and_measure
+from benchmarks.isolated import new_process, peak_memory_mib, seconds_to_load
 from benchmarks.page import at_least, at_most
-from benchmarks.rounds import interleave
+from benchmarks.rounds import Samples, interleave
 from ssdtable import Store, Table, _core, formats
 from ssdtable.bench.measure import seconds
 from ssdtable.store import files
@@ -130,11 +131,21 @@ def test_ten_times_the_file(benchmark, folder, scale, page):
     labels = {"a.npy": "npy", "shuffled.parquet": "Parquet, ids shuffled", "a.vec": "word2vec text"}
 
     def measure(name):
-        for count in (300_000, 3_000_000):
-            writers[name](folder / name, random_rows(scale.rows(count)))
+        """The two sizes take turns. Returns the seconds and peak MiB of each."""
+        with new_process() as small, new_process() as large:
+            sizes = {small: 300_000, large: 3_000_000}
+            paths = {process: folder / f"{count}{name}" for process, count in sizes.items()}
+            times = {process: Samples() for process in sizes}
+            for process, count in sizes.items():
+                writers[name](paths[process], random_rows(scale.rows(count)))
             os.sync()
-            yield in_new_process(load_and_measure, folder / "store", folder / name, scale.rounds)
-            (folder / name).unlink()
+            for _, (process, file) in product(range(scale.rounds), paths.items()):
+                times[process].append(
+                    process.submit(seconds_to_load, folder / "store", file).result()
+                )
+            for process, file in paths.items():
+                file.unlink()
+                yield times[process].median, process.submit(peak_memory_mib).result()
 
     lines = []
     for name, (small, large) in benchmark.pedantic(

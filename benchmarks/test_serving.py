@@ -42,6 +42,15 @@ def server(zipf, served, share):
     return module
 
 
+def on_one_thread(measure):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return measure()
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_cached_int8_lookups(benchmark, zipf, served, scale, page):
     ours = server(zipf, served, 1.02)
     specs = [
@@ -67,15 +76,21 @@ def test_cached_int8_lookups(benchmark, zipf, served, scale, page):
         "ssdtable": partial(peers.seconds_per_step, lambda batch: ours(*batch), batches),
         "fbgemm": partial(peers.seconds_per_step, lambda batch: theirs(*batch), narrow),
     }
-    times = interleave(benchmark, 3 * scale.rounds, contestants)
+    contestants |= {
+        f"{name} alone": partial(on_one_thread, measure) for name, measure in contestants.items()
+    }
+    times = interleave(benchmark, 10 * scale.rounds, contestants)
     assert ours.stats().hit_rate == 1
     ours.close()
     ratio = times["ssdtable"].median / times["fbgemm"].median
+    alone = times["ssdtable alone"].median / times["fbgemm alone"].median
     page.table(
         "int8",
         ("Contestant", "ms a batch", "Time ÷ FBGEMM's"),
         ("ssdtable", times["ssdtable"].show(1e-3, 1), at_most(ratio, 1.2)),
         ("FBGEMM's CPU inference operator", times["fbgemm"].show(1e-3, 1), ""),
+        ("ssdtable, on one thread", times["ssdtable alone"].show(1e-3, 1), f"{alone:.2f}"),
+        ("FBGEMM, on one thread", times["fbgemm alone"].show(1e-3, 1), ""),
     )
 
 
@@ -98,25 +113,43 @@ def test_latency(benchmark, zipf, served, scale, page):
 
 def test_publishing(benchmark, folder, scale, page):
     table, rng = ssdtable.Table("t", scale.rows(1_000_000), 128), np.random.default_rng(0)
+    served = folder / "served"
 
     def publish():
         before = bytes_written()
-        return seconds(partial(store.publish, folder / "served", "int8")), bytes_written() - before
+        return seconds(partial(store.publish, served, "int8")), bytes_written() - before
 
-    def update():
-        ids = rng.permutation(table.rows)[: table.rows // 100]
-        store.write("t", ids, rng.random((len(ids), 128)))
-        store.commit()
-        settle(store)  # or its own compaction would be counted
-        return publish()
+    def updates_to_a_compaction():
+        for _ in range(scale.steps(MOST_UPDATES)):
+            ids = rng.permutation(table.rows)[: table.rows // 100]
+            store.write("t", ids, rng.random((len(ids), 128)))
+            store.commit()
+            settle(store)  # or its own compaction would be counted
+            behind.refresh()
+            yield publish()
+            if latest.refresh() and latest._database.manifest.published.updates == 0:
+                return
+
+    def read(reader):
+        return seconds(partial(reader.read, "t", rng.integers(table.rows, size=scale.rows(2000))))
 
     with ssdtable.Store.create(folder / "store", [table]) as store:
         store.bulk_init()
         store.commit()
         first = publish()
-        size = sum(file.stat().st_size for file in (folder / "served").rglob("*.sst"))
-        updates = benchmark.pedantic(lambda: [update() for _ in range(scale.steps(MOST_UPDATES))])
-    times, written = np.array(updates).T
+        size = sum(file.stat().st_size for file in served.rglob("*.sst"))
+        with (
+            ssdtable.Store.open(served, True) as behind,
+            ssdtable.Store.open(served, True) as latest,
+        ):
+            times, written = np.array(list(updates_to_a_compaction())).T
+            readers = {"before": behind, "after": latest}
+            contestants = {name: partial(read, reader) for name, reader in readers.items()}
+            reads = interleave(benchmark, scale.steps(100), contestants)
+            sizes = {
+                name: sum(file.size_bytes for file in reader._database.engine.files())
+                for name, reader in readers.items()
+            }
     share, percents = size / table.rows / table.row_bytes, 100 * written / max(1, first[1])
     page.table(
         "publish",
@@ -128,9 +161,18 @@ def test_publishing(benchmark, folder, scale, page):
             f"Written, as a % of the first time's: {at_most(percents[:-1].max(), 3)}",
         ),
         (
-            f"The mean of {len(times)} such updates, the last of which compacts",
+            f"The mean of {len(times)} such updates, the last of which compacts and writes "
+            f"{percents[-1]:.0f}%",
             f"{times.mean():.1f}",
             f"The same: {at_most(percents.mean(), 3)}",
+        ),
+    )
+    page.table(
+        "publish-backlog",
+        ("That compaction", "MB on disk", "ms to read 2,000 random rows"),
+        *(
+            (f"Just {name}", f"{sizes[name] / 1e6:.0f}", reads[name].show(1e-3, 1))
+            for name in sizes
         ),
     )
 
