@@ -5,6 +5,7 @@ import resource
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +67,14 @@ def test_a_full_disk(tmp_path, engine, stress):
     """
     spares = [0, 700 << 10, *([8 << 10, 40 << 10, 1500 << 10, 3 << 20] if stress else [])]
     run_mounted('mount -t tmpfs -o size=48m tmpfs "$0"', tmp_path, code, engine, *spares)
+
+
+def test_a_compaction_that_rocksdb_refuses_for_lack_of_room_names_the_disk():
+    engine = mock.Mock()
+    engine.files.return_value = [File(0, 2**30, b"a", b"z")]
+    engine.compact.side_effect = StorageError("Compaction too large: ")
+    with pytest.raises(StorageError, match="out of disk"):
+        compaction.compact(engine, *compaction.EVERY_KEY)
 
 
 def test_a_commit_does_not_wait_for_a_compaction_that_keeps_failing():

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from ssdtable._sizes import MIB
+from ssdtable.errors import StorageError
 from ssdtable.store.engines.protocol import KEY_BYTES, Engine, File
 from ssdtable.store.engines.tuning import LAST_LEVEL, Tuning
 
@@ -74,7 +75,7 @@ def merge_small_files(engine: Engine) -> None:
     for small, run in groupby(_last_level(engine), lambda f: f.size_bytes < _SMALL_FILE_BYTES):
         neighbours = list(run)
         if small and len(neighbours) > _MOST_SMALL_NEIGHBOURS:
-            engine.compact(neighbours[0].first_key, neighbours[-1].last_key)
+            _rewrite(engine, neighbours[0].first_key, neighbours[-1].last_key)
 
 
 def compact(engine: Engine, start: bytes, end: bytes) -> None:
@@ -88,9 +89,19 @@ def compact(engine: Engine, start: bytes, end: bytes) -> None:
         # An upper file drags in all that it overlaps, so an earlier piece may have done this one.
         inside = (file for file in files if file.first_key <= cut and start <= file.last_key)
         if any(file.level != LAST_LEVEL or file in old for file in inside):
-            engine.compact(start, cut)
+            _rewrite(engine, start, cut)
             files = engine.files()
         start = cut + b"\0"
+
+
+def _rewrite(engine: Engine, first: bytes, last: bytes) -> None:
+    try:
+        engine.compact(first, last)
+    except StorageError as error:
+        # RocksDB says this in place of trying, once a write has found the disk full.
+        if "Compaction too large" not in str(error):
+            raise
+        raise StorageError("compacting the store would run out of disk; free some") from error
 
 
 def _last_level(engine: Engine) -> list[File]:
