@@ -148,7 +148,7 @@ void Directory::find_in_table(RowSet& rows, uint16_t table, int64_t begin, int64
   };
   in_bursts(begin, end, ask, [&](int64_t i) {
     // So far the slot is a guess: a caller's hint, or a match of the hash alone. A wrong guess may
-    // be another thread's slot, so only its id and table are read; no thread writes those here.
+    // be another thread's slot, so its id and table are read first; no thread writes those here.
     const bool guessed = found[i] != kNoSlot && slots_[found[i]].id == rows.ids[i] &&
                          slots_[found[i]].table == table && slots_[found[i]].occupied;
     if (!guessed) found[i] = slot_of(table, rows.ids[i]);
