@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ssdtable import Normal, Store, Table
 from ssdtable.errors import StateError, StorageError
-from ssdtable.store.bulk import staging
+from ssdtable.store.bulk import sorter, staging
 from tests.support.processes import run_python
 from tests.support.stores import Wrapper, compaction_is_on, engines_wrapped, same_bits, stored
 
@@ -103,6 +103,23 @@ def test_a_failed_file_changes_nothing(small_files, call):
             CALLS[call](store)
         assert len(stored(store, "a")[0]) == 0
         assert compaction_is_on(store)
+
+
+@pytest.mark.parametrize("failing", ["first", "last"])
+def test_a_run_that_cannot_be_written_fails_the_load(store, monkeypatch, failing):
+    append, ids = sorter._Spill.append, np.arange(2000)[::-1]
+    marked = ids[1] if failing == "first" else ids[-1]
+
+    def append_or_fail(spill, run, values):
+        if marked in run:
+            raise StorageError("no space")
+        append(spill, run, values)
+
+    monkeypatch.setattr(sorter._Spill, "append", append_or_fail)
+    store.add_table(Table("late", 2000, 4))
+    with pytest.raises(StorageError, match="no space"):
+        store.bulk_load("late", (ids, np.ones((2000, 4))), chunk_bytes="64KiB")
+    assert len(stored(store, "late")[0]) == 0
 
 
 @settings(max_examples=25)

@@ -79,7 +79,8 @@ class Loader:
             advice = "ids that are out of order need room to be sorted"
             self._staging.check_free_space(needed, advice)
             budget = self._budget * 3 // 4 if self.namer else self._budget
-            self._sorter = sorter.Sorter(self._staging.folder / "rows", self._width, budget)
+            prefix, writer = self._staging.folder / "rows", self._staging.writer
+            self._sorter = sorter.Sorter(prefix, self._width, budget, writer)
         self._sorter.add(ids, values)
 
     def _number(self, given: list[bytes]) -> Ids:

@@ -25,7 +25,9 @@ class Namer:
         self._new = old or Tokens(staging.database.manifest.take_numbers(2))
         self._collided = set(self._new.collided)
         self._files = SstSequence(staging, filtered=False)
-        self._index = Sorter(staging.folder / "index", tokens.INDEX_VALUE_BYTES, budget, self._lost)
+        self._index = Sorter(
+            staging.folder / "index", tokens.INDEX_VALUE_BYTES, budget, staging.writer, self._lost
+        )
         self.repeats = 0
 
     def number(self, given: Sequence[bytes]) -> Ids:

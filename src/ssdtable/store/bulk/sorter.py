@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from ssdtable._sizes import GIB
 from ssdtable.store.arrays import Bytes, Ids, last_of_each
 from ssdtable.store.files import storage_errors
+from ssdtable.store.workers import Workers
 
 _MOST_RUNS_MERGED = 128
 _FEWEST_ROWS_PER_READ = 16
@@ -87,10 +90,14 @@ def _read(descriptor: int, out: NDArray[Any], offset: int) -> None:
 class Sorter:
     """Holds `budget` bytes in memory, and the rest in files whose names start with `prefix`.
 
-    Of equal ids, the last added wins.
+    Of equal ids, the last added wins. `writer` writes each run while the next is collected.
     """
 
-    def __init__(self, prefix: Path, width: int, budget: int, lost: Lost | None = None) -> None:
+    def __init__(
+        self, prefix: Path, width: int, budget: int, writer: Workers, lost: Lost | None = None
+    ) -> None:
+        self._writer = writer
+        self._writing: Future[None] | None = None
         self._prefix = prefix
         self._lost = lost
         self._most_rows = max(2, min(budget, _LARGEST_USEFUL_BUDGET) // bytes_per_row(width))
@@ -122,9 +129,14 @@ class Sorter:
         return self._in_order(self._ids[:filled], self._values[:filled])
 
     def _spill_run(self) -> None:
-        start = self._spill.size
-        self._spill.append(*self._take_buffer())
-        self._runs.append(_Run(start, self._spill.size))
+        ids, values = self._take_buffer()
+        self._finish_writing()
+        self._runs.append(_Run(self._spill.size, self._spill.size + len(ids)))
+        self._writing = self._writer.submit(partial(self._spill.append, ids, values))
+
+    def _finish_writing(self) -> None:
+        if self._writing:
+            self._writing.result()
 
     def _merge(self, spill: _Spill, runs: Sequence[_Run]) -> Iterator[tuple[Ids, Bytes]]:
         return starmap(self._in_order, spill.merge(runs, self._most_rows))
@@ -136,6 +148,7 @@ class Sorter:
             return
         self._spill_run()
         del self._ids, self._values
+        self._finish_writing()
         spill, runs = self._spill, self._runs
         fan_in = min(max(2, self._most_rows // _FEWEST_ROWS_PER_READ), _MOST_RUNS_MERGED)
         while len(runs) > fan_in:
