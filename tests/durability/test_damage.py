@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -73,6 +74,16 @@ def test_damage_that_rocksdb_blames_on_its_manifest_names_the_sst(path, engine, 
     file.write_bytes(file.read_bytes().replace(b"reating.db", b"aeating.db"))
     with pytest.raises(CorruptionError, match=file.name):
         Store.open(path, engine=engine).read("t", range(ROWS))
+
+
+@pytest.mark.parametrize("pattern", ["MANIFEST-*", "CURRENT", "*.sst"])
+def test_verify_gives_rocksdb_no_commit_that_is_known_to_be_damaged(
+    path, engine, expected, pattern
+):
+    file = max(path.glob(f"commits/*/rocksdb/{pattern}"))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with mock.patch("ssdtable.store.engines.rocksdict.Engine", side_effect=AssertionError):
+        assert verify(path, engine).commit == [f"{file} does not match its checksum"]
 
 
 @pytest.mark.parametrize("lost", ["ssdtable.json", "commits"])

@@ -75,8 +75,10 @@ class _Reader:
             found = commit.damage()
             ssts = {file: _identity(file) for file in commit.ssts if file not in found}
             unread = [file for file, identity in ssts.items() if identity not in self._results]
+            # rocksdict has to open the whole RocksDB, and a damaged one can hang it.
+            safe = not found or self._engine == "native"
             try:
-                self._read(unread)
+                self._read(unread if safe else [])
             except StorageError as error:
                 found[commit.path] = f"cannot be read ({error})"
             for file, identity in ssts.items():
