@@ -49,7 +49,11 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   csrc/kernels/distinct.cc
   csrc/kernels/lookup.cc
   csrc/store/codec.cc
+  csrc/store/file_rows.cc
   csrc/store/init.cc
+  csrc/store/io/descriptors.cc
+  csrc/store/io/disk.cc
+  csrc/store/io/fork_gate.cc
   csrc/store/keys.cc)
 target_link_libraries(_core PRIVATE settings)
 install(TARGETS _core LIBRARY DESTINATION ssdtable)

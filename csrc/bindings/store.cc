@@ -1,5 +1,8 @@
+#include <nanobind/stl/filesystem.h>
+
 #include "bindings/common.h"
 #include "store/codec.h"
+#include "store/file_rows.h"
 #include "store/keys.h"
 
 namespace ssdtable {
@@ -61,6 +64,25 @@ void bind_store(nb::module_& m) {
           "initial",
           [](const Codec& codec, int64_t first_id, Out keys, Out values) {
             codec.initial(first_id, matrix(keys), matrix(values));
+          },
+          WithoutGil());
+
+  m.def("direct_alignment", &direct_alignment);
+  nb::class_<FileReader>(m, "FileReader")
+      .def(nb::init<size_t, int, int, int>())
+      .def_prop_ro("reads", &FileReader::reads);
+  nb::class_<RowFile>(m, "RowFile")
+      .def(nb::init<std::filesystem::path, uint64_t, int64_t, int64_t>());
+  nb::class_<RowSpan>(m, "RowSpan").def(nb::init<size_t, int64_t, int64_t>());
+  nb::class_<RowWindow>(m, "RowWindow")
+      .def(nb::init<std::string, int64_t, int64_t, int64_t, Dtype, Dtype>());
+  nb::class_<FileRows>(m, "FileRows")
+      .def(nb::init<FileReader&, std::vector<RowFile>, std::vector<RowSpan>, Dtype, int64_t>(),
+           nb::keep_alive<1, 2>())
+      .def(
+          "read",
+          [](const FileRows& rows, const RowWindow& window, Ids ids, Ids places, Out out) {
+            return rows.read(window, ids.data(), span(places), matrix(out));
           },
           WithoutGil());
 

@@ -19,6 +19,7 @@ inline constexpr const char* kInvalidValue = "InvalidValueError";
 inline constexpr const char* kIdOutOfRange = "IdOutOfRangeError";
 inline constexpr const char* kStorage = "StorageError";
 inline constexpr const char* kCorruption = "CorruptionError";
+inline constexpr const char* kInitFile = "InitFileError";
 inline constexpr const char* kState = "StateError";
 
 template <class... Parts>

@@ -44,6 +44,15 @@ void narrow(Dtype dtype, const float* values, int64_t dim, uint8_t* out) {
   });
 }
 
+void narrow_through(Dtype trained, Dtype dtype, float* values, int64_t dim, uint8_t* out) {
+  if (trained != dtype) {
+    with_dtype(trained, [=]<class T>(T) {
+      for (int64_t c = 0; c < dim; ++c) values[c] = T::widen(T::nearest(values[c]));
+    });
+  }
+  narrow(dtype, values, dim, out);
+}
+
 void widen(Dtype dtype, const uint8_t* row, int64_t dim, float* out) {
   if (is_quantized(dtype)) {
     return with_quantized(dtype, [=]<class Q>(Q) {
@@ -104,12 +113,7 @@ int64_t Codec::decode(const uint16_t* tables, const int64_t* ids, ConstBytes val
 
 void Codec::initial_row(const TableCodec& table, int64_t id, float* scratch, uint8_t* out) const {
   table.init.fill(id, dim, scratch);
-  if (table.trained != dtype) {
-    with_dtype(table.trained, [&]<class T>(T) {
-      for (int64_t c = 0; c < dim; ++c) scratch[c] = T::widen(T::nearest(scratch[c]));
-    });
-  }
-  narrow(dtype, scratch, dim, out);
+  narrow_through(table.trained, dtype, scratch, dim, out);
 }
 
 void Codec::initial(int64_t first_id, Bytes keys, Bytes values) const {

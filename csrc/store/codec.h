@@ -63,5 +63,7 @@ struct Codec {
 // One row. It is rounded to nearest, and `out` need not be aligned.
 void narrow(Dtype dtype, const float* values, int64_t dim, uint8_t* out);
 void widen(Dtype dtype, const uint8_t* row, int64_t dim, float* out);
+// Rounds `values` to `trained` in place first, as an initial row of a published table needs.
+void narrow_through(Dtype trained, Dtype dtype, float* values, int64_t dim, uint8_t* out);
 
 }  // namespace ssdtable

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         offload,
         store_of,
     )
-    from ssdtable.store import Constant, Normal, Published, Shard, Store, Table, Uniform
+    from ssdtable.store import Constant, FromFiles, Normal, Published, Shard, Store, Table, Uniform
 
 __all__ = [
     "Constant",
@@ -24,6 +24,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingTables",
     "Error",
+    "FromFiles",
     "Normal",
     "Published",
     "Shard",
@@ -38,7 +39,7 @@ __all__ = [
     "store_of",
 ]
 
-_STORAGE = {"Constant", "Normal", "Published", "Shard", "Store", "Table", "Uniform"}
+_STORAGE = {"Constant", "FromFiles", "Normal", "Published", "Shard", "Store", "Table", "Uniform"}
 
 
 # Names load on first use, so that storage alone never imports torch and the CLI starts quickly.

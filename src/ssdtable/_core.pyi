@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +86,44 @@ class Codec:
         /,
     ) -> int: ...
     def initial(self, first_id: int, keys: _Bytes, values: _Bytes, /) -> None: ...
+
+def direct_alignment(path: Path, /) -> int: ...
+
+class FileReader:
+    reads: int
+    def __init__(
+        self, alignment: int, most_descriptors: int, most_threads: int, most_queues: int, /
+    ) -> None: ...
+
+class RowFile:
+    def __init__(self, path: Path, inode: int, size: int, modified_ns: int, /) -> None: ...
+
+class RowSpan:
+    def __init__(self, file: int, offset: int, rows: int, /) -> None: ...
+
+class RowWindow:
+    def __init__(
+        self,
+        table: str,
+        row_offset: int,
+        column_offset: int,
+        dim: int,
+        dtype: Dtype,
+        trained: Dtype,
+        /,
+    ) -> None: ...
+
+class FileRows:
+    def __init__(
+        self,
+        reader: FileReader,
+        files: Sequence[RowFile],
+        spans: Sequence[RowSpan],
+        dtype: Dtype,
+        dim: int,
+        /,
+    ) -> None: ...
+    def read(self, window: RowWindow, ids: _Int64s, places: _Int64s, out: _Bytes, /) -> int: ...
 
 def key(table: int, id: int, /) -> bytes: ...
 def keys_of(table: int, ids: _Int64s, keys: _Bytes, /) -> None: ...

@@ -67,6 +67,10 @@ class CorruptionError(StorageError):
     """A file of the store is damaged or missing."""
 
 
+class InitFileError(StorageError):
+    """A file that a table starts from is missing, has changed, or has a row that is not finite."""
+
+
 class NewerFormatError(StorageError):
     """The store was written by a later version of ssdtable."""
 

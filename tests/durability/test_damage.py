@@ -124,9 +124,9 @@ def test_a_whole_snapshot_brings_a_damaged_store_back(path, engine, expected, lo
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(path, expected):
     head = json.loads((path / "ssdtable.json").read_text())
-    (path / "ssdtable.json").write_text(json.dumps(head | {"format": 2, "commit": {"new": 1}}))
+    (path / "ssdtable.json").write_text(json.dumps(head | {"format": 3, "commit": {"new": 1}}))
     before = sorted(path.rglob("*"))
     for call in (Store.open, Store.create, lambda path: verify(path, None)):
-        with pytest.raises(NewerFormatError, match=r"format 2.*up to format 1"):
+        with pytest.raises(NewerFormatError, match=r"format 3.*up to format 2"):
             call(path)
     assert sorted(path.rglob("*")) == before

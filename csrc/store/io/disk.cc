@@ -2,11 +2,15 @@
 
 #include <linux/aio_abi.h>
 #include <pthread.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <numeric>
@@ -243,6 +247,21 @@ int64_t Disk::read_into(const Read& read, void* buffer) {
 bool Disk::has_queue() const { return alignment_ > 0 && Context(); }
 
 uint64_t Disk::reads_by_this_thread() { return reads_made; }
+
+size_t direct_alignment(const std::filesystem::path& path) {
+  struct stat status;
+  if (stat(path.c_str(), &status) != 0 && stat(path.parent_path().c_str(), &status) != 0) {
+    return kSafeAlignment;
+  }
+  const std::string device = "/sys/dev/block/" + std::to_string(major(status.st_dev)) + ":" +
+                             std::to_string(minor(status.st_dev));
+  for (const char* queue : {"/queue", "/../queue"}) {  // a partition has its parent's
+    size_t bytes = 0;
+    std::ifstream(device + queue + "/logical_block_size") >> bytes;
+    if (std::has_single_bit(bytes)) return bytes;
+  }
+  return kSafeAlignment;
+}
 
 std::optional<std::string> async_reads_problem() {
   if (Context()) return std::nullopt;

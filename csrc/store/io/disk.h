@@ -1,4 +1,4 @@
-// All reads of one engine's SSTs, ours and RocksDB's alike.
+// All reads of one engine's SSTs, ours and RocksDB's alike, or of the files that tables start from.
 //
 // A batch of direct reads keeps a deep queue through Linux AIO, from the caller's own thread.
 // Containers often forbid io_uring, and it is no cheaper here. All calls are thread-safe, and no
@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <span>
@@ -54,6 +55,11 @@ class Disk {
   const size_t alignment_;
   Descriptors descriptors_;
 };
+
+inline constexpr size_t kSafeAlignment = 4096;
+
+// The logical block size of the device that holds `path`, or will hold it.
+size_t direct_alignment(const std::filesystem::path& path);
 
 // Says why reads cannot be asynchronous at this moment, or nothing if they can.
 std::optional<std::string> async_reads_problem();

@@ -1,13 +1,9 @@
 #include "store/io/file_system.h"
 
 #include <rocksdb/file_system.h>
-#include <sys/stat.h>
-#include <sys/sysmacros.h>
 
-#include <bit>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <system_error>
 #include <vector>
 
@@ -19,24 +15,6 @@ using rocksdb::IODebugContext;
 using rocksdb::IOOptions;
 using rocksdb::IOStatus;
 using rocksdb::Slice;
-
-constexpr size_t kSafeAlignment = 4096;
-
-// The logical block size of the device that holds `folder`, or will hold it.
-size_t direct_alignment(const std::filesystem::path& folder) {
-  struct stat status;
-  if (stat(folder.c_str(), &status) != 0 && stat(folder.parent_path().c_str(), &status) != 0) {
-    return kSafeAlignment;
-  }
-  const std::string device = "/sys/dev/block/" + std::to_string(major(status.st_dev)) + ":" +
-                             std::to_string(minor(status.st_dev));
-  for (const char* queue : {"/queue", "/../queue"}) {  // a partition has its parent's
-    size_t bytes = 0;
-    std::ifstream(device + queue + "/logical_block_size") >> bytes;
-    if (std::has_single_bit(bytes)) return bytes;
-  }
-  return kSafeAlignment;
-}
 
 class ReadFile : public rocksdb::FSRandomAccessFile {
  public:

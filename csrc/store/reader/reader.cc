@@ -3,45 +3,21 @@
 #if __has_include(<rocksdb/advanced_cache.h>)
 #include <rocksdb/advanced_cache.h>  // has the class from RocksDB 8 on
 #endif
-#include <sched.h>
 
 #include <array>
 
+#include "store/io/sharing.h"
 #include "store/keys.h"
 #include "store/status.h"
 
 namespace ssdtable {
 namespace {
 
-// One thread with a deep queue makes some 200,000 reads a second, so a few fill any disk.
-constexpr int kMostQueues = 8;
-// A queue runs dry at the end of each piece, and a fork may have to wait for a whole one.
-constexpr int64_t kFewestKeysPerQueue = 256;
-constexpr int64_t kMostKeysPerQueue = 8192;
-// Where a thread waits for each read, or for each file, the disk's queue depth comes from threads.
-constexpr int64_t kFewestKeysPerThread = 4;
-constexpr int64_t kMostKeysPerThread = 32;
 // Caching a data block costs a copy and an eviction, and it is seldom read again. RocksDB's indexes
 // and filters come in by the same switch, but are wanted so often that some calls are enough.
 constexpr uint64_t kMultiGetsPerCacheFill = 8;
 // Scans, compactions and MultiGet always have this part of the block cache.
 constexpr uint64_t kKeptCacheDivisor = 16;
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : kMostQueues;
-}
-
-int64_t keys_per_thread(int64_t keys, int threads) {
-  return std::clamp(keys / threads, kFewestKeysPerThread, kMostKeysPerThread);
-}
-
-// The pieces are equal, and each queue gets as many.
-int64_t keys_per_queue(int64_t keys, int queues) {
-  const int64_t used = std::clamp<int64_t>(keys / kFewestKeysPerQueue, 1, queues);
-  const int64_t pieces = used * (keys / (used * kMostKeysPerQueue) + 1);
-  return keys / pieces + 1;
-}
 
 }  // namespace
 
@@ -52,7 +28,7 @@ Reader::Reader(rocksdb::DB& db, const PendingRows& pending, Disk& disk, rocksdb:
       disk_(disk),
       block_cache_(block_cache),
       io_threads_(io_threads),
-      queues_(std::min({io_threads, usable_cores(), kMostQueues})),
+      queues_(queues_for(io_threads)),
       residency_(disk, block_cache.GetCapacity() / kKeptCacheDivisor * (kKeptCacheDivisor - 1),
                  [&block_cache, shared_bytes = block_cache.GetCapacity()](uint64_t used_bytes) {
                    block_cache.SetCapacity(shared_bytes - std::min(shared_bytes, used_bytes));

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from ssdtable.formats import delimited
 from ssdtable.formats.columns import ID, INDEX_NAMES
 from ssdtable.formats.registry import by_extension
-from ssdtable.formats.source import bad, find_column, reading
+from ssdtable.formats.source import find_column
 from ssdtable.formats.text import NUMBER
 from ssdtable.store.arrays import Ids
+from ssdtable.store.tensors.problems import bad, reading
 
 _CRITEO_FIELDS = (39, 40)  # without the label, and with it
 _CRITEO_IDS = 26

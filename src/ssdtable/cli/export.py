@@ -4,14 +4,21 @@ import time
 from argparse import Namespace
 
 from ssdtable.cli.display import print_rate, progress_bar
+from ssdtable.cli.opening import opened_to_read
 from ssdtable.formats import export
-from ssdtable.store.store import Store
 
 
 def run(arguments: Namespace) -> int:
     start, name = time.perf_counter(), arguments.table
-    with Store.open(arguments.store, True, snapshot=arguments.snapshot) as store:
+    with opened_to_read(arguments) as store:
         with progress_bar() as progress:
-            rows = export(store, name, arguments.out, format=arguments.format, progress=progress)
+            rows = export(
+                store,
+                name,
+                arguments.out,
+                format=arguments.format,
+                tensor=arguments.tensor,
+                progress=progress,
+            )
         print_rate("Exported", rows, rows * store.tables[name].row_bytes, start)
     return 0

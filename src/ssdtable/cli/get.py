@@ -8,14 +8,14 @@ from argparse import Namespace
 from ssdtable import _core
 from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable.cli.display import print_json
+from ssdtable.cli.opening import opened_to_read
 from ssdtable.errors import InvalidValueError, NotFoundError
 from ssdtable.store.inspection import has_tokens
-from ssdtable.store.store import Store
 
 
 def run(arguments: Namespace) -> int:
     name, words = arguments.table, arguments.rows
-    with Store.open(arguments.store, True, snapshot=arguments.snapshot) as store:
+    with opened_to_read(arguments) as store:
         named = has_tokens(store, name)
         found = [-1] * len(words)
         if named and not arguments.ids:

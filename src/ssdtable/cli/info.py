@@ -26,6 +26,10 @@ def run(arguments: Namespace) -> int:
     print()
     header = ("table", "rows", "dim", "dtype", "full size", "stored rows", "optimizer", "step")
     print_table(header, [_table_row(table) for table in info["tables"]])
+    for table in info["tables"]:
+        if files := table["init"].get("files"):
+            more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+            print(f'Table "{table["name"]}" reads its other rows from {files[0]["path"]}{more}.')
     if info["snapshots"]:
         print()
         print_snapshots(info["snapshots"])

@@ -12,6 +12,7 @@ from ssdtable.store.files import checked_path
 from ssdtable.store.inspection import find_table, has_seed, has_stored, table_of
 from ssdtable.store.store import Store
 from ssdtable.store.table import Table, check_same_shape, table_list
+from ssdtable.store.tensors.from_files import FromFiles
 from ssdtable.store.transfers import Job, check_bulk_init, init_tables
 
 
@@ -53,7 +54,8 @@ def _check_existing(store: Store, table: Table, arguments: Namespace, writing: b
             f'table "{table.name}" was created with another seed than {arguments.seed}; '
             "leave --seed out, or use a new store"
         )
-    if writing and not arguments.overwrite and has_stored(store, table.name):
+    keeps_rows = isinstance(table_of(store, table.name).init, FromFiles)
+    if writing and not (arguments.overwrite or keeps_rows) and has_stored(store, table.name):
         raise InvalidValueError(
             f'table "{table.name}" has stored rows; use it as it is, '
             "or pass --overwrite to replace them with initial ones"

@@ -9,7 +9,7 @@ from ssdtable.formats import load
 
 _PASSED_ON = (
     "format", "tensor", "id_column", "vector_column", "string_ids", "header", "dtype",
-    "chunk_bytes", "overwrite", "merge", "resume",
+    "chunk_bytes", "overwrite", "merge", "resume", "in_place",
 )  # fmt: skip
 
 
@@ -24,5 +24,8 @@ def run(arguments: Namespace) -> int:
     print(f'Table "{table.name}" has {rows}, at dim {table.dim} in {table.dtype}.')
     if loaded.repeated_tokens:
         print(f"Repeated tokens: {loaded.repeated_tokens:,}. Each names the last of its rows.")
-    print_rate("Loaded", loaded.rows, loaded.rows * table.row_bytes, start)
+    if arguments.in_place:
+        print("Its rows stay in the files, so those must not be changed or removed.")
+    else:
+        print_rate("Loaded", loaded.rows, loaded.rows * table.row_bytes, start)
     return 0

@@ -1,11 +1,18 @@
-"""The store of a command that creates one if need be."""
+"""Opens the store that a command names."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ssdtable.store import upkeep
 from ssdtable.store.inspection import holds_store
 from ssdtable.store.store import Store
+
+
+def opened_to_read(arguments: Namespace) -> Store:
+    return Store.open(
+        arguments.store, True, snapshot=arguments.snapshot, init_files=arguments.init_files
+    )
 
 
 @contextmanager

@@ -20,9 +20,10 @@ def build_parser() -> ArgumentParser:
         ("export", "write a table to a file", _export),
         ("get", "print rows, by id or token", _get),
         ("info", "describe a store's last commit", _info),
-        ("verify", "read every checksum of the last commit and the snapshots", _store),
+        ("verify", "read every checksum of the last commit and the snapshots", _verify),
         ("compact", "rewrite the store without its outdated rows", _compact),
         ("publish", "make or update a read-only store for serving", _publish),
+        ("relocate", "record where the files that tables start from have moved", _relocate),
         ("plan", "replay your ids, to size the cache and the disk", _plan),
         ("snapshot", "list, create, restore, delete or copy snapshots", _snapshot),
         ("doctor", "check the install, a disk and every kernel on a device", _doctor),
@@ -57,6 +58,11 @@ def _table(command: ArgumentParser) -> None:
     command.add_argument("--table", required=True, metavar="NAME")
 
 
+def _init_files(command: ArgumentParser) -> None:
+    note = "a file or folder where the files that tables start from are now; it may be repeated"
+    command.add_argument("--init-files", action="append", metavar="PATH", help=note)
+
+
 def _bulk(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--chunk-bytes", default="64MiB", metavar="SIZE", help="memory for rows (default: 64MiB)")
@@ -79,7 +85,8 @@ def _load(command: ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="or a folder of parts")
     _table(command)
     add("--format", metavar="F", help="by default from the extension")
-    add("--tensor", metavar="KEY", help="by default the only 2-D one")
+    add("--tensor", metavar="KEY", help="or a pattern with *; by default the only 2-D one")
+    add("--in-place", action="store_true", help="copy no rows, and read them from the files")
     add("--id-column", metavar="C", help="a name, a number from 0, or none; by default id")
     add("--vector-column", metavar="C", help="in a CSV, also FIRST:LAST")
     add("--string-ids", action="store_true", help="keep ids as tokens even if they are integers")
@@ -101,7 +108,9 @@ def _export(command: ArgumentParser) -> None:
     add("out", metavar="OUT", help="the file to write")
     _table(command)
     add("--format", metavar="F", help="npy, safetensors, parquet or word2vec")
+    add("--tensor", metavar="KEY", help="its name in a safetensors file; by default the table's")
     add("--snapshot", metavar="S", help="in place of the last commit")
+    _init_files(command)
 
 
 def _get(command: ArgumentParser) -> None:
@@ -111,6 +120,7 @@ def _get(command: ArgumentParser) -> None:
     add("rows", nargs="+", metavar="ID_OR_TOKEN", help="a token if there is one, or else an id")
     add("--ids", action="store_true", help="take them all as ids")
     add("--snapshot", metavar="S", help="in place of the last commit")
+    _init_files(command)
     _json(command)
 
 
@@ -118,6 +128,11 @@ def _info(command: ArgumentParser) -> None:
     _store(command)
     _json(command)
     command.add_argument("--count", action="store_true", help="read all rows, to count them")
+
+
+def _verify(command: ArgumentParser) -> None:
+    _store(command)
+    _init_files(command)
 
 
 def _compact(command: ArgumentParser) -> None:
@@ -132,6 +147,12 @@ def _publish(command: ArgumentParser) -> None:
     add("destination", metavar="DEST", help="a new folder, or an earlier DEST")
     add("--dtype", metavar="D", help="such as float16, int8 or int4; by default as it is")
     add("--snapshot", metavar="S", help="in place of the last commit")
+    _init_files(command)
+
+
+def _relocate(command: ArgumentParser) -> None:
+    _store(command)
+    command.add_argument("paths", nargs="+", metavar="PATH", help="the files, or their folders")
 
 
 def _plan(command: ArgumentParser) -> None:

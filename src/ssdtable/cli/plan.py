@@ -11,9 +11,9 @@ from ssdtable.bench.sizing import Run, Sizing
 from ssdtable.bench.traces import read_trace
 from ssdtable.cli.display import print_json, print_table, status_line
 from ssdtable.errors import InvalidValueError, MissingExtraError
-from ssdtable.formats.reading import absolute
 from ssdtable.store.inspection import recommended_io_memory
 from ssdtable.store.table import DTYPES, Table
+from ssdtable.store.tensors.choosing import absolute
 
 _SUMMARY = "{samples:,} samples in {steps:,} steps, with {distinct:,} distinct rows"
 _HEADER = "cache", "rows", "hit rate", "of distinct", "reads/step", "writes/step", "SSD writes/day"

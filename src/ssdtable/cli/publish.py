@@ -4,12 +4,12 @@ from argparse import Namespace
 
 from ssdtable._sizes import format_size
 from ssdtable.cli.display import progress_bar
-from ssdtable.store.store import Store
+from ssdtable.cli.opening import opened_to_read
 
 
 def run(arguments: Namespace) -> int:
     with (
-        Store.open(arguments.store, True, snapshot=arguments.snapshot) as store,
+        opened_to_read(arguments) as store,
         progress_bar() as bar,
     ):
         done = store.publish(arguments.destination, arguments.dtype, progress=bar)

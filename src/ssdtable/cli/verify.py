@@ -9,7 +9,7 @@ from ssdtable.store.store import Store
 
 def run(arguments: Namespace) -> int:
     with progress_bar() as progress:
-        verdict = verify(arguments.store, None, progress)
+        verdict = verify(arguments.store, None, progress, arguments.init_files)
     parts = {"The last commit": verdict.commit}
     parts |= {f'Snapshot "{name}"': damage for name, damage in verdict.snapshots.items()}
     for part, damage in parts.items():
@@ -18,6 +18,8 @@ def run(arguments: Namespace) -> int:
             print(f"  {message.removeprefix('the store is damaged: ')}")
     if verdict.commit and not all(verdict.snapshots.values()):
         print("To go on from a whole snapshot, run: ssdtable snapshot STORE restore NAME")
+    if verdict.unchecked:
+        print("Rows in the files that tables start from have no checksums, and were only sampled.")
     finite = bool(verdict.commit) or _report_non_finite(arguments.store)
     return 0 if verdict.whole and finite else 1
 

@@ -18,13 +18,12 @@ from ssdtable.formats.source import (
     Contents,
     Labels,
     Source,
-    bad,
     check_shape,
     find_column,
     id_column,
-    listing,
     rows_per_chunk,
 )
+from ssdtable.store.tensors.problems import bad, listing
 
 # Gives batches of the columns named, of at most so many rows.
 _Batches = Callable[[list[str], int], Iterator[pa.RecordBatch]]

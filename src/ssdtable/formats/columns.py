@@ -6,8 +6,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from ssdtable.formats.source import NO_COLUMN, Choices, bad, find_column, id_column, listing
+from ssdtable.formats.source import NO_COLUMN, Choices, find_column, id_column
 from ssdtable.formats.text import INTEGER, NUMBER
+from ssdtable.store.tensors.problems import bad, listing
 
 # pandas writes integers as "7.0" once a column has had a gap, and savetxt with all of a double's
 # digits. "007" is a token, and "1.2E+18" has been rounded.

@@ -18,7 +18,8 @@ from ssdtable._arguments import INT64_MIN
 from ssdtable._sizes import KIB
 from ssdtable.formats import text
 from ssdtable.formats.columns import Columns, integer_id, list_items, work_out
-from ssdtable.formats.source import Choices, Chunk, Labels, Source, bad
+from ssdtable.formats.source import Choices, Chunk, Labels, Source
+from ssdtable.store.tensors.problems import bad
 
 _CHUNK_CHARACTERS = 512 * KIB  # as Python's strings, cells take several times their length
 _SAMPLE_ROWS = 1000

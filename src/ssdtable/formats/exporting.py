@@ -4,12 +4,12 @@ import gzip
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from ssdtable._arguments import Progress, check_callback, one_of
-from ssdtable.errors import InvalidValueError
+from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.formats import text
 from ssdtable.formats.registry import FORMATS, by_extension
 from ssdtable.formats.source import Contents
@@ -19,6 +19,7 @@ from ssdtable.store.files import PathLike, checked_path
 from ssdtable.store.inspection import has_tokens, table_of
 from ssdtable.store.store import Store
 from ssdtable.store.table import Table, float_dtype
+from ssdtable.store.tensors.from_files import FromFiles
 
 _WRITABLE = {name: each for name, each in FORMATS.items() if each.writes}
 
@@ -29,12 +30,15 @@ def export(
     path: PathLike,
     *,
     format: str | None = None,
+    tensor: str | None = None,
     progress: Progress | None = None,
 ) -> int:
     """Writes a table's rows, without optimizer state, and returns how many.
 
     npy and safetensors hold every row of a bounded table. Parquet and word2vec text hold the rows
-    that are stored, with their ids or tokens. A file that is at `path` is replaced.
+    that are stored, or in the files that the table starts from, with their ids or tokens. A file
+    that is at `path` is replaced. `tensor` names the tensor of a safetensors file; by default it
+    has the table's name.
     """
     check_callback(progress)
     target = checked_path(path)
@@ -45,6 +49,8 @@ def export(
             ".parquet or .txt, or give format= (--format)"
         )
     chosen = _WRITABLE[one_of("format", name or "", _WRITABLE)]
+    if tensor is not None:
+        _check_tensor(tensor, name)
     with transfers.exclusive(store), files.storage_errors():
         _check_target(target, store, chosen.gzips)
         shape, dense = table_of(store, table), chosen.writes == "all"
@@ -58,13 +64,27 @@ def export(
         rows = _Rows(store, shape, dense, progress)
         tokens = rows.tokens if has_tokens(store, table) else None
         with _whole_or_not_at_all(target) as file:
-            chosen.write(
-                file, Contents(replace(shape, dtype=float_dtype(shape)), rows.chunks, tokens)
-            )
+            written = Table(table, shape.rows, shape.dim, float_dtype(shape))
+            chosen.write(file, Contents(written, rows.chunks, tokens, tensor or table))
     return rows.count
 
 
+def _check_tensor(tensor: object, format: str | None) -> None:
+    if not isinstance(tensor, str):
+        raise InvalidTypeError(f"tensor must be a name, not {tensor!r:.80}")
+    if format != "safetensors":
+        raise InvalidValueError(f"tensor= (--tensor) means nothing for the {format} format")
+    if not tensor.isprintable() or tensor in ("", "__metadata__"):
+        raise InvalidValueError(f"tensor is {tensor!r:.80}, which cannot name a tensor")
+
+
 def _check_target(target: Path, store: Store, gzips: bool) -> None:
+    for table in store.tables.values():
+        if isinstance(table.init, FromFiles) and target in map(checked_path, table.init.paths):
+            raise InvalidValueError(
+                f'table "{table.name}" starts from {target}, which must not change; '
+                "export to another file"
+            )
     if target.is_relative_to(store.path):
         raise InvalidValueError(f"{target} is inside the store; export to another folder")
     if not target.parent.is_dir():

@@ -1,8 +1,8 @@
 """Files into a table."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -11,13 +11,16 @@ from ssdtable._arguments import Progress, check_callback
 from ssdtable._sizes import Size
 from ssdtable.errors import InvalidValueError
 from ssdtable.formats import reading
-from ssdtable.formats.source import Choices, Chunk, Labels, Source, bad
+from ssdtable.formats.source import Choices, Chunk, Labels, Source
 from ssdtable.store import arrays, transfers
 from ssdtable.store.arrays import BadRowError, Bytes, Ids
 from ssdtable.store.files import storage_errors
 from ssdtable.store.inspection import find_table, has_stored
 from ssdtable.store.store import CHUNK_BYTES, Store
 from ssdtable.store.table import Table, check_same_shape
+from ssdtable.store.tensors.choosing import Paths, describe
+from ssdtable.store.tensors.from_files import FromFiles, record_of
+from ssdtable.store.tensors.problems import bad
 from ssdtable.store.transfers import Job, Loader
 
 
@@ -41,7 +44,7 @@ class Loaded:
 def load(
     store: Store,
     table: str,
-    files: reading.Paths,
+    files: Paths,
     *,
     format: str | None = None,
     tensor: str | None = None,
@@ -54,6 +57,7 @@ def load(
     overwrite: bool = False,
     merge: bool = False,
     resume: bool = False,
+    in_place: bool = False,
     progress: Progress | None = None,
 ) -> Loaded:
     """Loads files into a table, which is created if need be, and commits: all or nothing.
@@ -61,7 +65,8 @@ def load(
     Args:
         files: A file or a folder of parts, or several, to be read in that order.
         format: By default, from each file's extension.
-        tensor: Which of a file's tensors; by default its only 2-D one.
+        tensor: Which of a file's tensors; by default its only 2-D one. In safetensors files, a
+            pattern with `*` takes all its matches, in the order of their numbers.
         id_column: By default the one named id. With "none", rows are numbered in file order.
         vector_column: By default the only one of lists or, in a CSV, all those of numbers.
         string_ids: Keeps ids as tokens even if they are integers.
@@ -71,19 +76,24 @@ def load(
         overwrite: Replaces all of a table's rows and tokens. Stored rows need this or `merge`.
         merge: Keeps the stored rows, except for the input's ids or tokens.
         resume: Goes on from the files that the same call had finished when it was stopped.
+        in_place: Copies no row, and makes a table that starts from the files: see `FromFiles`.
         progress: Called with the bytes of rows done, and an estimate of their total.
     """
     check_callback(progress)
     if overwrite and merge:
         raise InvalidValueError("overwrite and merge exclude each other; choose one")
     choices = Choices(tensor, id_column, vector_column, string_ids, header)
+    if in_place:
+        unfit = {"format": format, "merge": merge, "resume": resume}
+        _check_in_place(unfit | asdict(replace(choices, tensor=None)))
+        return _load_in_place(store, table, FromFiles(files, tensor), dtype, overwrite)
     sources = reading.open_sources(files, format, choices)
     with transfers.exclusive(store, write=True):
         old = find_table(store, table)
         shape = _shape(store, table, sources, dtype)
-        if old and not (overwrite or merge) and has_stored(store, table):
+        if old and not (overwrite or merge) and (held := _rows_held(store, old)):
             raise InvalidValueError(
-                f'table "{table}" has stored rows; pass overwrite=True (--overwrite) to replace '
+                f'table "{table}" has {held}; pass overwrite=True (--overwrite) to replace '
                 "them all, or merge=True (--merge) to keep those that the input lacks"
             )
         request = [table, shape.dtype, format, overwrite, *astuple(choices)]
@@ -101,6 +111,39 @@ def load(
             loaded = loader.finish(rows)
         store.commit()
     return Loaded(loaded, loader.count, loader.repeated_tokens, sources[0].note)
+
+
+def _rows_held(store: Store, table: Table) -> str | None:
+    if has_stored(store, table.name):
+        return "stored rows"
+    return "rows in files" if isinstance(table.init, FromFiles) else None
+
+
+def _check_in_place(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if value or (name == "header" and value is not None):
+            flag = name.replace("_", "-")
+            raise InvalidValueError(f"{name}= (--{flag}) means nothing for a load in place")
+
+
+def _load_in_place(
+    store: Store, name: str, init: FromFiles, dtype: str | None, overwrite: bool
+) -> Loaded:
+    table = Table(name, *init.shape, dtype or init.dtype, init)
+    with transfers.exclusive(store, write=True):
+        old = find_table(store, name)
+        if old and not overwrite and (held := _rows_held(store, old)):
+            raise InvalidValueError(
+                f'table "{name}" has {held}; pass overwrite=True (--overwrite) to replace them '
+                "all, or use `ssdtable relocate` if its files have moved"
+            )
+        if old:
+            table = replace(table, dtype=dtype or old.dtype)
+            check_same_shape(old, replace(table, rows=old.rows), f"the store at {store.path}")
+            table = replace(old, rows=table.rows, init=init, shard=None)
+        transfers.start_again(store, table)
+        store.commit()
+    return Loaded(table, init.shape[0], 0, describe([t.name for t in record_of(init).tensors]))
 
 
 def _shape(store: Store, name: str, sources: Sequence[Source], dtype: str | None) -> Table:

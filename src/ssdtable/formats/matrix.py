@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdtable.formats.source import Chunk, Source, bad, check_shape, rows_per_chunk
+from ssdtable.formats.source import Chunk, Source, check_shape, rows_per_chunk
 from ssdtable.store.table import DTYPES
+from ssdtable.store.tensors.problems import bad
 
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # NumPy has none
 

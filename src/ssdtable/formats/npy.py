@@ -4,31 +4,21 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from ssdtable.formats.matrix import Matrix, check_matrix, table_dtype
-from ssdtable.formats.source import (
-    Choices,
-    Chunk,
-    Contents,
-    Source,
-    bad,
-    choose_tensor,
-    rows_per_chunk,
-)
-
-
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    major, _ = npy.read_magic(file)
-    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
+from ssdtable.formats.source import Choices, Chunk, Contents, Source, rows_per_chunk
+from ssdtable.store.tensors.choosing import choose_tensor
+from ssdtable.store.tensors.headers import npy_header
+from ssdtable.store.tensors.problems import bad
 
 
 def open_npy(path: Path, choices: Choices) -> Source:
     with path.open("rb") as file:
-        shape, by_column, dtype = _header(file)
+        shape, by_column, dtype = npy_header(file)
         strides = (dtype.itemsize, shape[0] * dtype.itemsize) if by_column and shape else None
         matrix = Matrix(path, file.tell(), shape, dtype, strides)
     matrix.check_ends_the_file()
@@ -41,7 +31,7 @@ def open_npz(path: Path, choices: Choices) -> Source:
         for member in archive.infolist():
             if member.filename.endswith(".npy"):
                 with archive.open(member) as file:
-                    headers[member.filename[:-4]] = _header(file)
+                    headers[member.filename[:-4]] = npy_header(file)
                     sizes[member.filename[:-4]] = member.file_size - file.tell()
     name = choose_tensor(path, {name: each[0] for name, each in headers.items()}, choices.tensor)
     shape, by_column, dtype = headers[name]
@@ -60,7 +50,7 @@ def open_npz(path: Path, choices: Choices) -> Source:
                     yield from open_npy(unpacked, choices).chunks()
                 return
             with archive.open(f"{name}.npy") as file:
-                _header(file)
+                npy_header(file)
                 while data := file.read(rows_per_chunk(dim) * row_bytes):
                     yield Chunk(None, np.frombuffer(data, dtype).reshape(-1, dim))
 

@@ -16,7 +16,9 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from ssdtable.formats.matrix import Matrix, named_dtype
-from ssdtable.formats.source import Choices, Source, bad, choose_tensor
+from ssdtable.formats.source import Choices, Source
+from ssdtable.store.tensors.choosing import choose_tensor
+from ssdtable.store.tensors.problems import bad
 
 _AGAIN = "load it with torch, and save its tensors again"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a name and of an extra field

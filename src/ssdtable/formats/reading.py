@@ -1,8 +1,6 @@
 """From the paths that a user gives to one stream of chunks."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -12,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdtable._arguments import one_of
-from ssdtable.errors import BadFileError, InvalidTypeError, InvalidValueError
-from ssdtable.formats import text
+from ssdtable.errors import BadFileError, InvalidValueError
+from ssdtable.formats import safetensors, text
 from ssdtable.formats.registry import FORMATS, by_extension
-from ssdtable.formats.source import Choices, Chunk, Labels, Source, bad, reading
+from ssdtable.formats.source import Choices, Chunk, Labels, Source
 from ssdtable.store.arrays import BadRowError
-from ssdtable.store.files import PathLike, checked_path
-
-Paths = PathLike | Iterable[PathLike]
+from ssdtable.store.tensors.choosing import Paths, is_pattern, natural_order, path_list
+from ssdtable.store.tensors.headers import check_is_file
+from ssdtable.store.tensors.problems import bad, reading
 
 _FOLDER_FORMATS = ("parquet", "arrow")
 _ZIP = b"PK\3\4"
@@ -48,13 +46,10 @@ def read(
 
 def open_sources(files: Paths, format: str | None, choices: Choices) -> list[Source]:
     """Those that have rows. They agree in dim, and in the kind of their ids."""
-    given = [files] if isinstance(files, str | os.PathLike) else files
-    if not isinstance(given, Iterable):
-        raise InvalidTypeError(f"files must be a path or a list of paths, not {files!r}")
     name = None if format is None else one_of("format", str(format).lower(), FORMATS)
-    paths = list(map(absolute, given))
+    paths = path_list("files", files)
     parts = [part for path in paths for part in _parts(path, name)]
-    sources = [source for part in parts if (source := _open(*part, choices)).rows]
+    sources = [source for source in _open_all(parts, choices) if source.rows]
     if not sources:
         raise bad(paths[0], "it has no rows") if paths else InvalidValueError("no file was given")
     first = sources[0]
@@ -67,16 +62,10 @@ def open_sources(files: Paths, format: str | None, choices: Choices) -> list[Sou
     return sources
 
 
-def absolute(path: PathLike) -> Path:
-    """A link keeps its name, and so its extension, as in the Hugging Face cache."""
-    resolved = checked_path(path)
-    return resolved if resolved.is_dir() else checked_path(Path(path).parent) / Path(path).name
-
-
 def _parts(path: Path, name: str | None) -> list[tuple[Path, str | None]]:
     if not path.is_dir():
         return [(path, name)]
-    found = sorted(filter(Path.is_file, path.rglob("*")), key=_natural_order)
+    found = sorted(filter(Path.is_file, path.rglob("*")), key=natural_order)
     visible = [f for f in found if not any(p[0] in "._" for p in f.relative_to(path).parts)]
     weights = any(by_extension(f) == "safetensors" and f.parent == path for f in visible)
     if name == "safetensors" or (weights and not name):
@@ -89,27 +78,31 @@ def _parts(path: Path, name: str | None) -> list[tuple[Path, str | None]]:
     raise bad(path, "it is a folder with no Parquet, Arrow or safetensors files; name the files")
 
 
-def _natural_order(path: Path) -> list[Any]:
-    """So that part-2 comes before part-10."""
-    return [int(s) if i % 2 else s for i, s in enumerate(re.split("([0-9]+)", str(path)))]
+def _open_all(parts: Sequence[tuple[Path, str | None]], choices: Choices) -> list[Source]:
+    """A pattern's matches are in the order of their numbers, whichever files they are in."""
+    kinds = {name or by_extension(path) for path, name in parts}
+    if not is_pattern(choices.tensor) or kinds != {"safetensors"}:
+        return [_open(*part, choices) for part in parts]
+    _check_choices(parts[0][0], "safetensors", choices)
+    return safetensors.open_tensors([path for path, _ in parts], choices.tensor)
+
+
+def _check_choices(path: Path, name: str, choices: Choices) -> None:
+    for field in fields(choices):
+        given = getattr(choices, field.name) != field.default
+        if given and field.name not in FORMATS[name].choices:
+            raise bad(path, f"--{field.name.replace('_', '-')} means nothing for the {name} format")
 
 
 def _open(path: Path, name: str | None, choices: Choices) -> Source:
     with reading(path):
         if not path.is_dir():
-            size = path.stat().st_size
-            if not path.is_file():
-                raise bad(path, "it is a pipe or a device, which cannot be read twice; save it")
-            if size == 0:
-                raise bad(path, "it is empty")
+            check_is_file(path)
         known = name or _format_of(path)
         chosen = FORMATS[known or "text"]
         if text.is_gzipped(path) and not chosen.gzips:
             raise bad(path, f"the {known} format cannot be read through gzip; unpack it first")
-        for field in fields(choices):
-            if getattr(choices, field.name) != field.default and field.name not in chosen.choices:
-                flag = field.name.replace("_", "-")
-                raise bad(path, f"--{flag} means nothing for the {known or 'text'} format")
+        _check_choices(path, known or "text", choices)
         if known:
             return chosen.open(path, choices)
     try:

@@ -1,24 +1,19 @@
 """What every format's reader gives, and its writer takes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ssdtable.errors import BadFileError, Error
 from ssdtable.store.arrays import Floats, Ids
-from ssdtable.store.files import storage_errors
 from ssdtable.store.table import MAX_DIM, Table
+from ssdtable.store.tensors.problems import bad, listing
 from ssdtable.store.transfers import PIECE_BYTES
 
 MAX_ROWS = 2**40
 NO_COLUMN = "none"
-
-_LONGEST_MESSAGE = 600
-_MOST_LISTED = 12
 
 Labels = Ids | list[bytes]  # ids, or tokens
 
@@ -63,29 +58,7 @@ class Contents(NamedTuple):
     table: Table
     chunks: Callable[[], Iterator[tuple[Ids, Floats]]]
     tokens: Callable[[Ids], list[bytes]] | None  # a row without a token gives its id's digits
-
-
-def bad(path: Path, problem: str, place: str = "") -> BadFileError:
-    """One line, whatever the file holds."""
-    text = f"{path}, {place}: {problem}" if place else f"{path}: {problem}"
-    shown = text[: len(str(path)) + _LONGEST_MESSAGE]
-    return BadFileError("".join(c if c.isprintable() else repr(c)[1:-1] for c in shown))
-
-
-@contextmanager
-def reading(path: Path, place: Callable[[], str] = str) -> Iterator[None]:
-    """Libraries raise all manner of things for a damaged file."""
-    with storage_errors():
-        try:
-            yield
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            if isinstance(error, OSError) and error.filename:
-                raise
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            problem = f"it is cut off, damaged or of another format ({cause})"
-            raise bad(path, problem, place()) from None
+    tensor: str  # the name for its tensor, in a format that has names
 
 
 def check_shape(path: Path, rows: int, dim: int) -> None:
@@ -97,26 +70,6 @@ def check_shape(path: Path, rows: int, dim: int) -> None:
 
 def rows_per_chunk(dim: int) -> int:
     return max(1, PIECE_BYTES // (4 * dim + 8))
-
-
-def listing(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return (", ".join(names[:_MOST_LISTED]) or "none") + (f" and {more} more" if more > 0 else "")
-
-
-def choose_tensor(path: Path, shapes: Mapping[str, Sequence[int]], wanted: str | None) -> str:
-    """The one asked for, or else the only matrix."""
-    matrices = [name for name, shape in shapes.items() if len(shape) == 2]
-    if wanted in matrices or (wanted is None and len(matrices) == 1):
-        return wanted or matrices[0]
-    if wanted and wanted in shapes:
-        raise bad(path, f'tensor "{wanted}" has shape {tuple(shapes[wanted])}; it must be 2-D')
-    largest = sorted(matrices or shapes, key=lambda name: -max(shapes[name], default=0))
-    found = listing([f"{name} {tuple(shapes[name])}" for name in largest])
-    if not matrices:
-        raise bad(path, f"it has no 2-D tensor; its tensors are {found}")
-    problem = "it has several 2-D tensors" if wanted is None else f'it has no tensor "{wanted}"'
-    raise bad(path, f"{problem}; choose with --tensor from {found}")
 
 
 def find_column(path: Path, names: Sequence[str], wanted: str) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from ssdtable._sizes import KIB, MIB
-from ssdtable.formats.source import bad
+from ssdtable.store.tensors.problems import bad
 
 MAX_LINE_BYTES = 4 * MIB
 

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdtable.formats.matrix import Matrix
-from ssdtable.formats.source import Choices, Source, bad
+from ssdtable.formats.source import Choices, Source
+from ssdtable.store.tensors.problems import bad
 
 
 def _header(path: Path, count: int) -> list[int]:

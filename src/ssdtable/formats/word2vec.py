@@ -17,9 +17,10 @@ from ssdtable import _core
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidValueError
 from ssdtable.formats import text
-from ssdtable.formats.source import NO_COLUMN, Choices, Chunk, Contents, Source, bad, check_shape
+from ssdtable.formats.source import NO_COLUMN, Choices, Chunk, Contents, Source, check_shape
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.table import MAX_TOKEN_BYTES
+from ssdtable.store.tensors.problems import bad
 
 _HEADER = re.compile(rb"\s*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*(?:\n|\r|\Z)")
 _ODD = re.compile("[\0-\x1f\udc80-\udcff]")  # a control byte, or one that is not UTF-8

@@ -4,5 +4,6 @@ from ssdtable.store.bulk.publishing import Published
 from ssdtable.store.init import Constant, Normal, Uniform
 from ssdtable.store.store import Store
 from ssdtable.store.table import Shard, Table
+from ssdtable.store.tensors.from_files import FromFiles
 
-__all__ = ["Constant", "Normal", "Published", "Shard", "Store", "Table", "Uniform"]
+__all__ = ["Constant", "FromFiles", "Normal", "Published", "Shard", "Store", "Table", "Uniform"]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from ssdtable._memory import memory_limit
 from ssdtable.errors import InvalidValueError, StateError
-from ssdtable.store import upkeep
+from ssdtable.store import locating, upkeep
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.rows import access
 from ssdtable.store.rows.sketch import checked_sketch_bytes
@@ -33,6 +34,10 @@ def claim_tables(store: Store, claim: Claim, fill: Callable[[], None]) -> Sequen
     catalog = space.catalog
     with space.transaction():
         tables = [_checked(space, table, claim) for table in claim.tables]
+        places: dict[str, Path] = {}
+        for table in tables:
+            if stored := catalog.get(table.name):
+                places |= locating.check_given(space, stored, table.init)
     new = [table for table in tables if not catalog.get(table.name)]
     for table in new:
         store.add_table(table, seed=claim.seed)
@@ -43,6 +48,7 @@ def claim_tables(store: Store, claim: Claim, fill: Callable[[], None]) -> Sequen
             access.drop(space, [table.name for table in new])
         raise
     with space.transaction():
+        catalog.move_files(places, lasting=not store.read_only)
         for table in tables if claim.optimizer else ():
             stored = catalog[table.name]
             if (wanted := _with_admission(stored, table)) != stored.table:

@@ -1,9 +1,12 @@
-"""The distributions that a row's first value is drawn from."""
+"""Where a row's first value comes from: a distribution, or files."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from ssdtable._arguments import real
+from ssdtable.store.tensors import from_files
+from ssdtable.store.tensors.from_files import FromFiles
 
 VERSION = 1
 
@@ -54,13 +57,32 @@ class Constant:
         return abs(self.value)
 
 
-Init = Uniform | Normal | Constant
+Distribution = Uniform | Normal | Constant
+Init = Distribution | FromFiles
 
-KINDS: dict[str, type[Init]] = {"uniform": Uniform, "normal": Normal, "constant": Constant}
+_KINDS: dict[str, type[Distribution]] = {"uniform": Uniform, "normal": Normal, "constant": Constant}
+_FILES = "files"
 
 
-def kind_of(init: Init) -> str:
-    return next(kind for kind, cls in KINDS.items() if isinstance(init, cls))
+def kind_of(init: Distribution) -> str:
+    return next(kind for kind, cls in _KINDS.items() if isinstance(init, cls))
+
+
+def computed_part(init: Init) -> Distribution:
+    """Returns the distribution of the rows that no file has."""
+    return Constant() if isinstance(init, FromFiles) else init
+
+
+def to_json(init: Init) -> dict[str, Any]:
+    if isinstance(init, FromFiles):
+        return {"kind": _FILES, **from_files.to_json(init)}
+    return {"kind": kind_of(init), **asdict(init)}
+
+
+def from_json(data: dict[str, Any]) -> Init:
+    parameters = dict(data)
+    kind = parameters.pop("kind")
+    return from_files.from_json(parameters) if kind == _FILES else _KINDS[kind](**parameters)
 
 
 def stream_key(seed: int, name: str) -> int:

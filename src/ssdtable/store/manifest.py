@@ -11,6 +11,7 @@ from ssdtable.errors import InvalidValueError, NewerFormatError
 from ssdtable.store import init
 from ssdtable.store.fields import Field, Layout
 from ssdtable.store.table import DTYPES, QUANTIZED, Shard, Table
+from ssdtable.store.tensors.from_files import FromFiles
 
 _MOST_LAYOUTS = 256  # a tag is one byte
 # The attributes of a Table, and of a StoredTable, that are JSON as they are.
@@ -66,6 +67,7 @@ class StoredTable(NamedTuple):
     counted_step: int = 0  # at which its sketch last started again
     written_step: int = 0  # of its last load, whose rows have no `LAST_STEP`
     origin: Origin | None = None
+    copied_from: str | None = None  # the digest of the files whose rows bulk init copied in
 
     @property
     def stream(self) -> _core.Stream:
@@ -125,7 +127,7 @@ class StoredTable(NamedTuple):
             "rows": table.rows,
             "dim": table.dim,
             "codec": table.dtype,
-            "init": {"kind": init.kind_of(table.init), **asdict(table.init)},
+            "init": init.to_json(table.init),
             "init_version": init.VERSION,
             "key": f"{self.key:016x}",
             "shard": asdict(table.shard) if table.shard else None,
@@ -134,6 +136,7 @@ class StoredTable(NamedTuple):
             **{key: getattr(self, key) for key in _OF_STORED},
             "origin": self.origin and self.origin._asdict(),
             "tokens": self.tokens and asdict(self.tokens),
+            **({"copied_from": self.copied_from} if self.copied_from else {}),
         }
 
     @classmethod
@@ -148,13 +151,12 @@ class StoredTable(NamedTuple):
                 f'table "{data["name"]}" (codec {data["codec"]}, init version '
                 f"{data['init_version']}) needs a later ssdtable; upgrade it"
             )
-        parameters = dict(data["init"])
         table = Table(
             data["name"],
             data["rows"],
             data["dim"],
             data["codec"],
-            init.KINDS[parameters.pop("kind")](**parameters),
+            init.from_json(data["init"]),
             shard=Shard(**data["shard"]) if data["shard"] else None,
             **{key: data[key] for key in _OF_TABLE},
         )
@@ -164,6 +166,7 @@ class StoredTable(NamedTuple):
             changes = tuple(Change(*each) for each in origin["changes"])
             origin = Origin(**origin | {"changes": changes})
         plain, key = {name: data[name] for name in _OF_STORED}, int(data["key"], 16)
+        plain["copied_from"] = data.get("copied_from")
         return cls(table, key=key, layouts=layouts, tokens=tokens, origin=origin, **plain)
 
 
@@ -174,6 +177,10 @@ class Manifest(NamedTuple):
     next_number: int
     meta: Mapping[str, Any]
     published: Publication | None
+
+    @property
+    def needs_files(self) -> bool:
+        return any(isinstance(each.table.init, FromFiles) for each in self.tables.values())
 
     def to_json(self) -> dict[str, Any]:
         tables = [table.to_json() for table in self.tables.values()]

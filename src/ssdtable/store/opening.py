@@ -1,7 +1,7 @@
 """Brings a workspace to life, and lets it go."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +10,8 @@ from ssdtable._arguments import integer
 from ssdtable._memory import check_fits
 from ssdtable._sizes import Size, parse_size
 from ssdtable.errors import SsdtableWarning, StoreExistsError
-from ssdtable.store import engines
-from ssdtable.store.catalog import Catalog
+from ssdtable.store import engines, locating
+from ssdtable.store.catalog import Catalog, file_places, with_files_at
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import storage_errors
 from ssdtable.store.history.folder import Folder
@@ -47,7 +47,9 @@ def _taken_back_on_failure(space: Workspace) -> Iterator[None]:
         raise
 
 
-def open_existing(space: Workspace, preferred: Path | None = None) -> None:
+def open_existing(
+    space: Workspace, preferred: Path | None = None, init_files: Sequence[Path] | None = None
+) -> None:
     """A reader takes the commit at `preferred`, if it is still there."""
     folder, name, read_only = space.folder, space.settings.snapshot, space.settings.read_only
     with _taken_back_on_failure(space), storage_errors(), ExitStack() as pinned:
@@ -56,7 +58,18 @@ def open_existing(space: Workspace, preferred: Path | None = None) -> None:
         pinned.enter_context(pin)
         commit.check()
         with space.transaction():
+            catalog, tables = space.catalog, commit.manifest.tables.values()
+            if name is not None and commit.manifest.needs_files:
+                catalog.move_files(folder.last_file_places(), lasting=False)
+            if init_files is not None:
+                known = catalog.file_places()
+                wanted = [with_files_at(stored, known).table for stored in tables]
+                catalog.move_files(locating.find(wanted, init_files), lasting=False)
+            if name is not None and not read_only:
+                space.check_new_files(tables)
             space.start(commit, pin if read_only else None)
+            if not read_only and file_places(catalog) != file_places(tables):
+                catalog.note_change()
             if read_only:
                 pinned.pop_all()
             elif name is not None:

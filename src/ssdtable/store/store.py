@@ -29,6 +29,7 @@ from ssdtable.store.meta import checked_meta
 from ssdtable.store.rows import access, non_finite, overlapping
 from ssdtable.store.rows import tokens as naming
 from ssdtable.store.table import Table, check_same_shape, dtype_name, table_list
+from ssdtable.store.tensors.choosing import Paths, path_list
 from ssdtable.store.workspace import Settings, Workspace
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class Store:
         read_only: bool = False,
         *,
         snapshot: str | None = None,
+        init_files: Paths | None = None,
         engine: str | None = None,
         io_memory: Size = IO_MEMORY,
         io_threads: int = IO_THREADS,
@@ -100,6 +102,8 @@ class Store:
                 store is always read-only.
             snapshot: Opens this snapshot instead. For a writer that is a `restore`, and works even
                 if the last commit is damaged.
+            init_files: The files, or folders, where those that tables start from are now. All are
+                checked at once, and a writer's next commit records where they are.
             engine: "native" or "rocksdict"; by default the first, if it was built.
             io_memory: Bounds RocksDB's memory and the queues to and from it.
             io_threads: The most threads that the native engine reads with.
@@ -108,11 +112,23 @@ class Store:
         root = checked_path(path)
         read_only = bool(read_only) or opening.is_published(Folder(root))
         settings = opening.checked_settings(engine, io_memory, io_threads, keep_snapshots)
-        return cls._open(root, replace(settings, read_only=read_only, snapshot=snapshot), None)
+        places = None if init_files is None else path_list("init_files", init_files)
+        settings = replace(settings, read_only=read_only, snapshot=snapshot)
+        store = cls(Workspace(root, settings, Catalog()))
+        opening.open_existing(store._space, None, places)
+        return store
 
     @classmethod
-    def _open(cls, root: Path, settings: Settings, preferred: Path | None) -> Store:
+    def _open(
+        cls,
+        root: Path,
+        settings: Settings,
+        preferred: Path,
+        places: Mapping[str, Path] | None = None,
+    ) -> Store:
+        """Opens another reader like one that is open, whose init files are at `places`."""
         store = cls(Workspace(root, settings, Catalog()))
+        store._space.catalog.move_files(places or {}, lasting=False)
         opening.open_existing(store._space, preferred)
         return store
 
@@ -149,7 +165,7 @@ class Store:
         return dict(json.loads(json.dumps(self._space.catalog.meta)))
 
     def read(self, table: str, ids: ArrayLike) -> Floats:
-        """Returns float32 rows, `[*ids.shape, dim]`. A row that is not stored is computed."""
+        """Returns float32 rows, `[*ids.shape, dim]`. A row that is not stored is initial."""
         return overlapping.read(self._space, table, arrays.as_array("ids", ids))
 
     def read_state(self, table: str, ids: ArrayLike) -> dict[str, Floats]:
@@ -194,7 +210,10 @@ class Store:
             return sum(non_finite.reset(space, stored) for stored in chosen)
 
     def scan(self, table: str, *, chunk_bytes: Size = CHUNK_BYTES) -> Iterator[tuple[Ids, Floats]]:
-        """Yields chunks of `(ids, rows)`: the rows that are stored, in id order."""
+        """Yields chunks of `(ids, rows)`: the rows that are stored, in id order.
+
+        Rows that are still in the files that a table starts from are not among them.
+        """
         with self._space.transaction():
             row_bytes = access.scan_row_bytes(self._space.catalog[table])
         return self._scan(table, parse_size("chunk_bytes", chunk_bytes, row_bytes))
@@ -227,6 +246,9 @@ class Store:
         progress: Progress | None = None,
     ) -> None:
         """Stores every initial row of a table, or of all bounded tables: all or nothing.
+
+        A table that starts from files keeps its stored rows, and gets a copy of the others. It then
+        needs the files no more, and a row that is deleted afterwards returns to zeros.
 
         Args:
             chunk_bytes: Bounds the memory of all chunks in flight together.
@@ -299,7 +321,9 @@ class Store:
         with self._space.transactions.job():
             if not self.read_only:
                 settings = replace(settings, read_only=True, snapshot=None, temporary=False)
-            source = Store._open(self.path, settings, self._space.head.path)
+            source = Store._open(
+                self.path, settings, self._space.head.path, self._space.catalog.file_places()
+            )
             is_ours = source._space.head.id == self._space.head.id
         with source:
             if not is_ours:
@@ -420,7 +444,13 @@ class Store:
                 "only a store that is open with read_only=True can be pickled or copied; "
                 "pass its path instead"
             )
-        return Store._open, (self.path, self._space.settings, self._space.head.path)
+        space = self._space
+        return Store._open, (
+            self.path,
+            space.settings,
+            space.head.path,
+            space.catalog.file_places(),
+        )
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "read-only" if self.read_only else "writable"

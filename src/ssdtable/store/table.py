@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ssdtable._arguments import INT64_MAX, INT64_MIN, integer, label, one_of
 from ssdtable._sizes import MIB, Size, parse_size
 from ssdtable.errors import InvalidTypeError, InvalidValueError
-from ssdtable.store.init import Init, Uniform
+from ssdtable.store.init import Init, Uniform, computed_part
+from ssdtable.store.tensors.from_files import FromFiles
 
 if TYPE_CHECKING:
     import torch
@@ -60,9 +61,9 @@ class Table:
 
     Args:
         dtype: "float32", "float16" or "bfloat16"; in a published store also "int8" or "int4".
-        init: The distribution of its initial rows.
+        init: The distribution of its initial rows, or the files that hold them.
         shard: Gives it the initial rows of a block of another table.
-        zero_id: The id of a row that starts as zeros, for padding.
+        zero_id: The id of a row that starts as zeros, for padding, unless it is in files.
         admit_after: An id's row is first changed, and stored, by its so-manyth step.
         sketch_bytes: The memory for counting those steps.
     """
@@ -86,10 +87,11 @@ class Table:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         if not isinstance(self.init, Init):
             raise InvalidTypeError(
-                f"init {where} must be Uniform, Normal or Constant, not {self.init!r}"
+                f"init {where} must be Uniform, Normal, Constant or FromFiles, not {self.init!r}"
             )
         # Uniform's width is computed in float32, and can be twice its reach.
-        if self.init._reach > min(DTYPES[float_dtype(self)].largest, DTYPES["float32"].largest / 2):  # noqa: SLF001
+        reach = computed_part(self.init)._reach  # noqa: SLF001
+        if reach > min(DTYPES[float_dtype(self)].largest, DTYPES["float32"].largest / 2):
             raise InvalidValueError(f"init {where} is {self.init}, which overflows {self.dtype}")
         if self.zero_id is not None:
             limits = (INT64_MIN, INT64_MAX) if self.rows is None else (0, self.rows - 1)
@@ -101,6 +103,16 @@ class Table:
         object.__setattr__(self, "sketch_bytes", size - size % SKETCH_PAGE_BYTES)
         if not isinstance(self.shard, Shard | None):
             raise InvalidTypeError(f"shard {where} must be a Shard, not {self.shard!r}")
+        if isinstance(self.init, FromFiles):
+            width, end = (
+                self.init.shape[1],
+                self.dim + (self.shard.column_offset if self.shard else 0),
+            )
+            if end > width or (end < width and not self.shard):
+                raise InvalidValueError(
+                    f'table "{self.name}" needs rows of {end} values, and its init is {self.init}; '
+                    "take the table's shape from init.shape"
+                )
 
     @property
     def row_bytes(self) -> int:
@@ -113,6 +125,26 @@ class Table:
 def float_dtype(table: Table) -> str:
     """Returns the narrowest dtype of floats that holds the table's values."""
     return "float32" if table.dtype in QUANTIZED else table.dtype
+
+
+def ids_in_files(table: Table) -> range:
+    """Returns the ids whose initial rows are in files."""
+    if not isinstance(table.init, FromFiles):
+        return range(0)
+    count = table.init.shape[0] - (table.shard.row_offset if table.shard else 0)
+    return range(min(count, table.rows or count))
+
+
+def check_fits_files(table: Table) -> None:
+    """Raises unless a new table has its files' rows, since a wrong pattern would give zeros."""
+    if not isinstance(table.init, FromFiles):
+        return
+    if table.rows != (len(ids_in_files(table)) if table.shard else table.init.shape[0]):
+        start = f" from row {table.shard.row_offset} on" if table.shard else ""
+        raise InvalidValueError(
+            f'table "{table.name}" has rows={table.rows}{start}, and its init is {table.init}; '
+            "take the table's shape from init.shape, and grow() it afterwards for more rows"
+        )
 
 
 def table_list(tables: object) -> list[Table]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ssdtable._arguments import Progress
+from ssdtable._arguments import INT64_MIN, Progress
 from ssdtable._sizes import MIB, Size
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.bulk import assembling
@@ -16,7 +16,7 @@ from ssdtable.store.bulk.staging import Job, disk_bytes, staged
 from ssdtable.store.rows import access, blocks
 from ssdtable.store.rows.blocks import Columns
 from ssdtable.store.store import Store, workspace_of
-from ssdtable.store.table import Table
+from ssdtable.store.table import Table, ids_in_files
 
 __all__ = [
     "PIECE_BYTES",
@@ -63,20 +63,30 @@ def loading(
         yield Loader(staging, target, bounds, budget, expected)
 
 
-def chunks(store: Store, name: str, *, dense: bool) -> Iterator[tuple[Ids, Floats]]:
-    """Yields a table's stored rows or, if `dense`, every row of a bounded table."""
+def start_again(store: Store, table: Table) -> None:
+    """Adds the table, or puts it in the place of the one of its name, whose rows are discarded."""
     space = workspace_of(store)
-    if not dense:
-        yield from access.scan(space, name, _CHUNK_BYTES)
-        return
-    count, row_bytes = (
-        space.catalog[name].table.rows or 0,
-        access.scan_row_bytes(space.catalog[name]),
-    )
-    step = max(1, _CHUNK_BYTES // row_bytes)
+    with exclusive(store, write=True):
+        if not space.catalog.get(table.name):
+            store.add_table(table)
+            return
+        with staged(space) as staging:
+            staging.finish([staging.target(table.name, overwrite=True)._replace(table=table)])
+
+
+def chunks(store: Store, name: str, *, dense: bool) -> Iterator[tuple[Ids, Floats]]:
+    """Yields a table's stored rows and those in its files or, if `dense`, all of a bounded one."""
+    space = workspace_of(store)
+    stored = space.catalog[name]
+    count = (stored.table.rows or 0) if dense else len(ids_in_files(stored.table))
+    if count and not dense:
+        yield from access.scan(space, name, _CHUNK_BYTES, stop=0)
+    step = max(1, _CHUNK_BYTES // access.scan_row_bytes(stored))
     for start in range(0, count, step):
         ids = range(start, min(start + step, count))
         yield np.arange(ids.start, ids.stop), read_block(store, Columns(name), ids)
+    if not dense:
+        yield from access.scan(space, name, _CHUNK_BYTES, count or INT64_MIN)
 
 
 def read_block(store: Store, columns: Columns, ids: range) -> Floats:

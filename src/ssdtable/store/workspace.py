@@ -1,7 +1,8 @@
 """The parts of an open store, and the moves that involve them all: start, commit, switch, close.
 
 A row's current value is in its table's cache if it is there, else in the write queue, else in the
-engine, else it is computed. Methods are called inside a transaction.
+engine, else it is computed or read from the table's init files. Methods are called inside a
+transaction.
 """
 
 import ctypes
@@ -18,20 +19,22 @@ from pathlib import Path
 
 from ssdtable.errors import InvalidValueError, StateError
 from ssdtable.store import files
-from ssdtable.store.catalog import Catalog
+from ssdtable.store.catalog import Catalog, with_files_at
 from ssdtable.store.engines import compaction
 from ssdtable.store.engines.tuning import Tuning
 from ssdtable.store.history.commit import ROWS, Commit
 from ssdtable.store.history.folder import LOCK, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
-from ssdtable.store.manifest import Manifest
+from ssdtable.store.manifest import Manifest, StoredTable
 from ssdtable.store.rows.budget import IoBudget
 from ssdtable.store.rows.caches import Cache, Caches
 from ssdtable.store.rows.codec import value_sizes
+from ssdtable.store.rows.init_files import InitFiles
 from ssdtable.store.rows.sketch import Sketches
 from ssdtable.store.rows.storage import Storage
 from ssdtable.store.table import check_same_shape
+from ssdtable.store.tensors.from_files import FromFiles
 from ssdtable.store.transactions import Transactions
 from ssdtable.store.workers import Failure
 
@@ -60,7 +63,8 @@ class Workspace:
         self.transaction = self.transactions.transaction
         self.caches = Caches()
         self.sketches = Sketches()
-        self.budget = IoBudget(Tuning(settings.io_memory, settings.io_threads, False))
+        shares = Tuning(settings.io_memory, settings.io_threads, False)
+        self.budget, self.init_files = IoBudget(shares), InitFiles(shares)
         self._held = ExitStack()  # the storage, with its clone or the lock on its commit
         self._counted = Counter[str]()  # by the engines that it has had before
         _open.add(self)
@@ -112,7 +116,9 @@ class Workspace:
             auto_compaction=not self.catalog.published,  # publishing has its own rule
         )
         tuning = self._fitted(tuning, commit)
-        self.storage = Storage(settings.engine, path, tuning, not clone, self.transactions.failure)
+        self.storage = Storage(
+            settings.engine, path, tuning, not clone, self.transactions.failure, self.init_files
+        )
         self._held.callback(self.storage.close)
 
     def _fitted(self, tuning: Tuning, commit: Commit | None) -> Tuning:
@@ -127,6 +133,7 @@ class Workspace:
             if self.settings.temporary and not (self.transactions.closed or self.folder.is_lost()):
                 closing.callback(shutil.rmtree, self.folder.root, ignore_errors=True)
             closing.callback(self.folder.release)
+            closing.callback(self.init_files.close)
             for cache in self.caches.holding():  # once the queue is closed, and drops their rows
                 closing.callback(cache.settle)
             self.transactions.mark_closed()
@@ -135,6 +142,12 @@ class Workspace:
 
     def disk_counts(self) -> dict[str, int]:
         """Returns what has been read and written since opening, as far as the engine can tell."""
+        counts = self._engines_counts()
+        if "disk_reads" in counts:
+            counts["disk_reads"] += self.init_files.reads
+        return counts
+
+    def _engines_counts(self) -> dict[str, int]:
         now = self.storage.engine.counters()._asdict()
         known = [
             key for key in ("keys_looked_up", "disk_reads", "bytes_written") if now[key] is not None
@@ -179,6 +192,7 @@ class Workspace:
         with self.changing(), files.storage_errors():
             self.head = self.folder.commit(after, self.catalog.seal, storage.engine)
             self.catalog.mark_saved()
+        self.init_files.keep(self.catalog)
         wanted = self._fitted(storage.tuning, self.head)
         if storage.tuning.must_reopen_for(wanted) and not self.transactions.nested:
             self.switch(self.head)
@@ -196,12 +210,22 @@ class Workspace:
                 self.snapshots.keep_newest(self.settings.keep_snapshots)
 
     def check_can_switch(self, manifest: Manifest, where: str) -> None:
-        """Raises unless `manifest` has the tables that modules are using."""
+        """Raises unless `manifest` has the tables that modules are using, and its init files."""
+        self.check_new_files(manifest.tables.values())
         for name in filter(self.in_use, self.caches.names()):
             if name not in manifest.tables:
                 raise InvalidValueError(f'{where} has no table "{name}", which a module is using')
             found, used = manifest.tables[name].table, self.catalog[name].table
             check_same_shape(found, replace(used, rows=found.rows), where)
+
+    def check_new_files(self, tables: Iterable[StoredTable]) -> None:
+        """Raises if taking these tables would make the store need files that it cannot find."""
+        known, places = {stored.table.init for stored in self.catalog}, self.catalog.file_places()
+        for stored in tables:
+            table = with_files_at(stored, places).table
+            if isinstance(table.init, FromFiles) and table.init not in known:
+                self.init_files.check(table.name, table.init)
+                known.add(table.init)
 
     def switch(self, commit: Commit, pin: Lock | None = None) -> None:
         """Discards the working state, and goes on from `commit`. A reader hands over its `pin`."""
@@ -211,12 +235,13 @@ class Workspace:
         with self.changing(), files.storage_errors():
             for cache in self.caches.holding():
                 cache.settle()
-            self._counted = Counter(self.disk_counts())
+            self._counted = Counter(self._engines_counts())
             self._held.close()
             self.sketches = Sketches()
             self.head = commit if pin else self.head
             self.catalog.adopt(commit.manifest, uncommitted=commit is not self.head)
             self._run(commit, clone, pin)
+            self.init_files.keep(self.catalog)
             self.caches.forget([n for n, was in revisions.items() if not self._catch_up(n, was)])
 
     def _catch_up(self, name: str, revision: str | None) -> bool:

@@ -28,7 +28,7 @@ from ssdtable.runtime.features import Features
 from ssdtable.store import Shard, Store, Table, inspection, upkeep
 from ssdtable.store.files import PathLike, checked_path
 from ssdtable.store.init import Init
-from ssdtable.store.table import check_same_shape
+from ssdtable.store.table import check_same_shape, ids_in_files
 from ssdtable.store.transfers import Area, Block, assemble
 from ssdtable.torchrec.records import READER_MEMORY, Placed, Record, Records, Whole, rank_path
 
@@ -200,6 +200,8 @@ class Rank:
         name, (rows, columns) = shard.name(table.name), shard.area
         if block := self._in_source(table):
             assemble(store, [(name, shard.area, [block])])
+            if self.settings.bulk_init and ids_in_files(inspection.table_of(store, name)):
+                store.bulk_init(name)
         elif table.weight is not None:
             store.bulk_load(
                 name, table.weight[rows.start : rows.stop, columns.start : columns.stop]
@@ -272,6 +274,8 @@ def _check_source(source: Store, table: Declared) -> None:
     where = f'table "{table.name}" of the source'
     if dim != table.whole.dim:
         raise InvalidValueError(f"{where} has dim {dim}, not {table.whole.dim}")
+    if (in_files := len(ids_in_files(source.tables[table.name]))) > rows:
+        raise InvalidValueError(f"{where} has {in_files} rows in files, and the model's {rows}")
     for start in (INT64_MIN, rows):
         first = inspection.first_stored(source, table.name, start)
         if first is not None and not 0 <= first < rows:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssdtable._sizes import MIB
+from ssdtable.errors import InvalidValueError
 from ssdtable.store import arrays
 from ssdtable.store.arrays import Addresses, Ids, Records
 from ssdtable.store.bulk.staging import SstSequence, Staging
@@ -18,6 +19,7 @@ from ssdtable.store.rows.codec import Codec
 from ssdtable.store.rows.storage import Storage
 from ssdtable.store.store import Store, workspace_of
 from ssdtable.store.table import Shard
+from ssdtable.store.tensors.from_files import FromFiles
 
 _CHUNK_BYTES = 8 * MIB
 
@@ -70,10 +72,12 @@ def assemble(staging: Staging, name: str, area: Area, blocks: Sequence[Block]) -
             ]
             if index == 0:
                 target = _follow(target, area, sources[0])
+                staging.space.check_new_files([target])
+            _check_same_files(target, sources)
             codec = Codec([target], target.fields)
             for ids, found in _stored_rows(sources, range(start, stop)):
                 addresses = Addresses.in_table(0, ids - area.rows.start)
-                records = codec.initial_records(addresses)
+                records = codec.initial_records(addresses, staging.space.init_files)
                 _combine(target, area, records, ids, zip(sources, found, strict=True))
                 files.add(codec.keys(addresses), codec.encode(addresses, records))
     files.finish()
@@ -87,8 +91,14 @@ def _follow(target: StoredTable, area: Area, source: _Source) -> StoredTable:
     if zero_id is not None:
         whole = zero_id + source.area.rows.start
         zero_id = whole - area.rows.start if whole in area.rows else None
-    whole_name = (theirs.shard or Shard(theirs.name)).of
-    shard = target.table.shard and Shard(whole_name, area.rows.start, area.columns.start)
+    place = theirs.shard or Shard(theirs.name)
+    moved = Shard(
+        place.of,
+        place.row_offset + area.rows.start - source.area.rows.start,
+        place.column_offset + area.columns.start - source.area.columns.start,
+    )
+    is_narrower = isinstance(theirs.init, FromFiles) and len(area.columns) < theirs.init.shape[1]
+    shard = moved if target.table.shard or moved != Shard(place.of) or is_narrower else None
     table = replace(target.table, init=theirs.init, shard=shard, zero_id=zero_id)
     target = target._replace(
         table=table, key=stored.key, step=stored.step, written_step=stored.written_step
@@ -97,6 +107,16 @@ def _follow(target: StoredTable, area: Area, source: _Source) -> StoredTable:
         replace(f, count=1 if f.row_wise or f == LAST_STEP else table.dim) for f in stored.fields
     ]
     return target.trained_with(stored.optimizer, tuple(fields)) if stored.optimizer else target
+
+
+def _check_same_files(target: StoredTable, sources: Sequence[_Source]) -> None:
+    """Rows that a source still has in files would be lost if the target had another init."""
+    for table in (source.stored.table for source in sources):
+        if isinstance(table.init, FromFiles) and table.init != target.table.init:
+            raise InvalidValueError(
+                f'block "{table.name}" starts from files, and other blocks of its table do not; '
+                "bulk_init all of them or none"
+            )
 
 
 def _stored_rows(

@@ -25,6 +25,7 @@ from ssdtable.store.rows import access
 from ssdtable.store.rows.codec import Codec, keys_of
 from ssdtable.store.rows.storage import Storage
 from ssdtable.store.table import Table
+from ssdtable.store.tensors.from_files import FromFiles
 from ssdtable.store.workspace import Workspace
 
 _CHUNK_BYTES = 8 * MIB
@@ -62,6 +63,9 @@ def publish(
             f"{target.folder.root} serves {list(result.dropped)}, and this store has none of them; "
             "publish to a new folder"
         )
+    for name, table in there.tables.items():
+        if isinstance(table.init, FromFiles):
+            source.init_files.check(name, table.init)
     access.drop(target, result.dropped)
     publication, is_update = (
         publication._replace(dtype=dtype or publication.dtype),
@@ -85,6 +89,7 @@ def publish(
     if is_update and here.changed:
         publication = _compact_now_and_then(target, publication)
     here.set_publication(publication)
+    here.move_files(there.file_places(), lasting=True)
     if here.meta != there.meta:
         here.set_meta(there.meta)
     return result
@@ -163,7 +168,9 @@ class _Update:
             tokens = theirs.tokens and copy_tokens(self._source, theirs.tokens, self._tokens)
         changes = (*ours.origin.changes, change)[-_MOST_CHANGES:] if ours.origin else ()
         origin = Origin(theirs.trained_dtype, str(theirs.revision), changes)
-        return ours._replace(tokens=tokens, step=theirs.step, origin=origin)
+        return ours._replace(
+            tokens=tokens, step=theirs.step, origin=origin, copied_from=theirs.copied_from
+        )
 
     def _side_by_side(
         self, theirs: StoredTable, ours: StoredTable

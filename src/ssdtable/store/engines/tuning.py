@@ -71,6 +71,11 @@ class Tuning:
         return self.io_memory // 8
 
     @property
+    def file_queues(self) -> int:
+        """How many queues a read from a table's init files may use. Each takes up to 2 MiB."""
+        return max(1, self.io_memory // (32 * MIB))
+
+    @property
     def file_bytes(self) -> int:
         """Compaction keeps a file's index and filter in memory until it has written the file."""
         return min(64 * MIB, 2 * self.io_memory)

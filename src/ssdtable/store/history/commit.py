@@ -22,6 +22,7 @@ from ssdtable.store import files
 from ssdtable.store.manifest import Manifest
 
 FORMAT = 1
+FILES_FORMAT = 2  # only for a commit with a table that starts from files
 
 ROWS = "rocksdb"
 _TAIL_BYTES = 2048
@@ -29,12 +30,12 @@ _RECORD = "manifest.json"
 CHECKSUM = "manifest.sha256"
 
 
-def check_format(version: object, path: Path) -> None:
+def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
     if not isinstance(version, int) or version < 1:
         raise damaged(path, f"gives the format as {version!r}")
-    if version > FORMAT:
+    if version > newest:
         raise NewerFormatError(
-            f"{path} is of format {version}, and this ssdtable reads up to format {FORMAT}; "
+            f"{path} is of format {version}, and this ssdtable reads up to format {newest}; "
             "upgrade ssdtable"
         )
 
@@ -59,7 +60,7 @@ class Commit:
             if not _is_sst(file.name):  # RocksDB syncs an SST before it uses it
                 files.sync(file)
         record = {
-            "format": FORMAT,
+            "format": FILES_FORMAT if manifest.needs_files else FORMAT,
             "commit": number,
             "id": commit_id,
             "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -80,7 +81,7 @@ class Commit:
         if _read(path / CHECKSUM) != _checksum_line(data):
             raise damaged(path / _RECORD, f"does not match {path / CHECKSUM}")
         record = json.loads(data)
-        check_format(record["format"], path / _RECORD)
+        check_format(record["format"], path / _RECORD, FILES_FORMAT)
         return cls(path, record)
 
     @property

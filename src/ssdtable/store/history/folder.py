@@ -37,9 +37,18 @@ from ssdtable.errors import (
     StoreNotFoundError,
 )
 from ssdtable.store import files
+from ssdtable.store.catalog import file_places
 from ssdtable.store.engines.properties import estimated_keys
 from ssdtable.store.engines.protocol import Engine
-from ssdtable.store.history.commit import CHECKSUM, FORMAT, ROWS, Commit, check_format, damaged
+from ssdtable.store.history.commit import (
+    CHECKSUM,
+    FILES_FORMAT,
+    FORMAT,
+    ROWS,
+    Commit,
+    check_format,
+    damaged,
+)
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.manifest import Manifest
 
@@ -71,7 +80,7 @@ class Folder:
         head, problem = self.root / HEAD, "cannot be understood"
         try:
             record = json.loads(head.read_bytes())
-            check_format(record["format"], head)
+            check_format(record["format"], head, FILES_FORMAT)
             name = record["commit"]
             if name is None or _COMMIT_NAME.fullmatch(name):
                 return name  # type: ignore[no-any-return]
@@ -111,6 +120,14 @@ class Folder:
                 if isinstance(error, FileNotFoundError):
                     raise damaged(self.root / HEAD, f"names {path}, which is missing") from None
                 raise
+
+    def last_file_places(self) -> dict[str, Path]:
+        """Returns where the last commit has its tables' files, which is later than a snapshot."""
+        with suppress(OSError):
+            commit, lock = self.pin_head()
+            lock.release()
+            return file_places(commit.manifest.tables.values())
+        return {}
 
     def claim_new(self) -> None:
         """Becomes the writer of a store that has no commit yet."""
@@ -268,11 +285,11 @@ class Folder:
 
     def make_current(self, commit: Commit) -> None:
         files.sync(self._commits)
-        self._set_head(commit.path.name, self._own_folder())
+        self._set_head(commit, self._own_folder())
         self._remove_old_commits(commit.path.name)
 
-    def _set_head(self, name: str | None, draft_folder: Path) -> None:
-        files.write(draft_folder / _NEXT_HEAD, _head_record(name))
+    def _set_head(self, commit: Commit | None, draft_folder: Path) -> None:
+        files.write(draft_folder / _NEXT_HEAD, _head_record(commit))
         files.rename(draft_folder / _NEXT_HEAD, self.root / HEAD)
 
     def _remove_old_commits(self, current: str | None) -> None:
@@ -301,8 +318,9 @@ class Folder:
         files.remove(self._trash)
 
 
-def _head_record(name: str | None) -> bytes:
-    return json.dumps({"format": FORMAT, "commit": name}).encode()
+def _head_record(commit: Commit | None) -> bytes:
+    version, name = (commit.record["format"], commit.path.name) if commit else (FORMAT, None)
+    return json.dumps({"format": version, "commit": name}).encode()
 
 
 def pin(path: Path) -> tuple[Commit, Lock]:

@@ -1,20 +1,25 @@
 """Reads every checksum of a store's last commit and snapshots."""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from ssdtable._arguments import Progress
-from ssdtable.errors import CorruptionError, NotFoundError, StorageError
+from ssdtable.errors import CorruptionError, InitFileError, NotFoundError, StorageError
 from ssdtable.store import engines
+from ssdtable.store.catalog import with_files_at
 from ssdtable.store.files import PathLike, checked_path, storage_errors
 from ssdtable.store.history.commit import Commit
 from ssdtable.store.history.folder import Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
+from ssdtable.store.table import Table
+from ssdtable.store.tensors.choosing import Paths, path_list
+from ssdtable.store.tensors.finding import find_files
+from ssdtable.store.tensors.from_files import FromFiles
 
 
 @dataclass(frozen=True)
@@ -23,29 +28,40 @@ class Verdict:
 
     commit: list[str]
     snapshots: dict[str, list[str]]  # oldest first
+    unchecked: bool = False  # whether some rows are in init files, which have no checksums
 
     @property
     def whole(self) -> bool:
         return not (self.commit or any(self.snapshots.values()))
 
 
-def verify(path: PathLike, engine: str | None, progress: Progress | None = None) -> Verdict:
+def verify(
+    path: PathLike,
+    engine: str | None,
+    progress: Progress | None = None,
+    init_files: Paths | None = None,
+) -> Verdict:
+    places = [] if init_files is None else path_list("init_files", init_files)
     folder = Folder(checked_path(path))
     snapshots = Snapshots(folder)
     with storage_errors():
         folder.check_exists()
-        reader = _Reader(folder, engines.choose(engine), progress)
+        reader = _Reader(folder, engines.choose(engine), progress, places)
         verdict = Verdict(reader.damage(folder.pin_head), {})
         for name in snapshots.names():
             with suppress(NotFoundError):  # a writer has just deleted it
                 verdict.snapshots[name] = reader.damage(partial(snapshots.pin, name))
-    return verdict
+    return replace(verdict, unchecked=reader.met_init_files)
 
 
 class _Reader:
     """Commits share most of their SSTs by hard link, and each is read once."""
 
-    def __init__(self, folder: Folder, engine: str, progress: Progress | None) -> None:
+    def __init__(
+        self, folder: Folder, engine: str, progress: Progress | None, places: Sequence[Path]
+    ) -> None:
+        self._places, self._last_places = places, folder.last_file_places()
+        self._init_problems: dict[tuple[FromFiles, tuple[Path, ...]], str | None] = {}
         self._engine = engine
         self._progress = progress
         self._results: dict[tuple[int, int, int], str | None] = {}
@@ -74,7 +90,26 @@ class _Reader:
             for file, identity in ssts.items():
                 if problem := self._results.get(identity):
                     found[file] = f"fails its checksums ({problem})"
-        return [f"{file} {problem}" for file, problem in found.items()]
+        tables = (
+            with_files_at(s, self._last_places).table for s in commit.manifest.tables.values()
+        )
+        of_inits = dict.fromkeys(filter(None, map(self._init_problem, tables)))
+        return [*(f"{file} {problem}" for file, problem in found.items()), *of_inits]
+
+    @property
+    def met_init_files(self) -> bool:
+        return bool(self._init_problems)
+
+    def _init_problem(self, table: Table) -> str | None:
+        if not isinstance(init := table.init, FromFiles):
+            return None
+        if (key := (init, init.paths)) not in self._init_problems:
+            self._init_problems[key] = None
+            try:
+                find_files(table.name, init, self._places)
+            except InitFileError as error:
+                self._init_problems[key] = str(error)
+        return self._init_problems[key]
 
     def _read(self, files: list[Path]) -> None:
         for file, problem in engines.verify(self._engine, files):

@@ -21,7 +21,7 @@ from ssdtable.store.workspace import Workspace
 def read_state(space: Workspace, stored: StoredTable, ids: Ids) -> dict[str, Floats]:
     space.flush([stored.table.name])
     addresses = Addresses.in_table(0, ids.ravel())
-    state = space.storage.fetch(Codec([stored], stored.fields), addresses, space.pause)[0].state
+    state = space.storage.fetch_state(Codec([stored], stored.fields), addresses, space.pause)
     ends = np.cumsum([field.count for field in stored.fields])
     return {
         str(field.name): state[:, end - field.count : end].reshape(*ids.shape, field.count)
@@ -39,9 +39,9 @@ def write(space: Workspace, stored: StoredTable, ids: Ids, rows: Bytes) -> None:
         evict(space, stored, addresses.ids)
         state = codec.empty(len(addresses.ids)).state
         if stored.fields:
-            state = space.storage.fetch(codec, addresses)[0].state
+            state = space.storage.fetch_state(codec, addresses)
             spoiled = np.flatnonzero(has_non_finite_state(stored, state))
-            state[spoiled] = codec.initial_records(addresses.take(spoiled)).state
+            state[spoiled] = codec.initial_records(addresses.take(spoiled), None).state
         put(space, stored, codec, addresses, Records(rows[last[piece]], state))
     space.storage.queue.drain()
 
@@ -98,14 +98,9 @@ def first_stored(space: Workspace, stored: StoredTable, start: int = INT64_MIN) 
 
 
 def read_range(space: Workspace, stored: StoredTable, codec: Codec, ids: range) -> Records:
-    """Returns consecutive rows, stored or computed, in one pass over the disk."""
+    """Returns consecutive rows, stored or initial, in one pass over the disk."""
     space.flush([stored.table.name])
-    found, records = space.storage.scan(stored, codec, ids.start, len(ids), ids.stop)
-    if len(found) == len(ids):
-        return records
-    whole = codec.initial_records(Addresses.in_table(0, np.arange(ids.start, ids.stop)))
-    whole.put(found - ids.start, records)
-    return whole
+    return space.storage.read_range(stored, codec, ids)
 
 
 def scan_row_bytes(stored: StoredTable) -> int:
@@ -113,15 +108,20 @@ def scan_row_bytes(stored: StoredTable) -> int:
     return 2 * Codec([stored]).widest_value + 4 * stored.table.dim + 32
 
 
-def scan(space: Workspace, name: str, chunk_bytes: int) -> Iterator[tuple[Ids, Floats]]:
+def scan(
+    space: Workspace,
+    name: str,
+    chunk_bytes: int,
+    first_id: int = INT64_MIN,
+    stop: int | None = None,
+) -> Iterator[tuple[Ids, Floats]]:
     """Unlike the others, it takes a transaction itself, one for each chunk."""
-    first_id = INT64_MIN
-    while first_id <= INT64_MAX:
+    while first_id <= (INT64_MAX if stop is None else stop - 1):
         with space.transaction():
             stored = space.catalog[name]
             most = max(1, min(chunk_bytes, 4 * PIECE_BYTES) // scan_row_bytes(stored))
             space.flush([name])
-            ids, records = space.storage.scan(stored, Codec([stored]), first_id, most)
+            ids, records = space.storage.scan(stored, Codec([stored]), first_id, most, stop)
         if len(ids) == 0:
             return
         first_id = int(ids[-1]) + 1

@@ -12,6 +12,8 @@ from ssdtable.store.arrays import Addresses, Bytes, Ids, Records
 from ssdtable.store.engines.protocol import KEY_BYTES, MISSING, Lengths
 from ssdtable.store.fields import Layout
 from ssdtable.store.manifest import StoredTable
+from ssdtable.store.rows.init_files import InitFiles
+from ssdtable.store.tensors.from_files import FromFiles
 
 
 class Codec:
@@ -26,6 +28,11 @@ class Codec:
         self.state_floats = sum(field.count for field in fields)
         self.value_bytes = _value_bytes(shape.row_bytes, fields)
         self.widest_value = max(size for table in tables for size in value_sizes(table))
+        self._in_files = [
+            (index, each)
+            for index, each in enumerate(tables)
+            if isinstance(each.table.init, FromFiles)
+        ]
         initial = [field.initial for field in fields for _ in range(field.count)]
         codecs = [_table_codec(table, fields) for table in tables]
         self._native = _core.Codec(shape.dim, _core.Dtype[shape.dtype], initial, codecs)
@@ -43,18 +50,34 @@ class Codec:
         self._native.encode(addresses.tables, records.rows, records.state, values)
         return values
 
-    def decode(self, addresses: Addresses, values: Bytes, lengths: Lengths, out: Records) -> int:
-        """Fills `out`, and returns how many rows were missing and so computed."""
-        return self._native.decode(*addresses, values, lengths, out.rows, out.state)
+    def decode(
+        self,
+        addresses: Addresses,
+        values: Bytes,
+        lengths: Lengths,
+        out: Records,
+        files: InitFiles | None,
+    ) -> int:
+        """Fills `out`, and returns how many rows were in neither the values nor files.
 
-    def initial_records(self, addresses: Addresses) -> Records:
+        Without `files`, only the state of a missing row is sure to be right.
+        """
+        computed = self._native.decode(*addresses, values, lengths, out.rows, out.state)
+        if files and computed:
+            for index, stored in self._in_files:
+                places = np.flatnonzero((lengths == MISSING) & (addresses.tables == index))
+                computed -= files.read(stored, addresses.ids, places, out.rows)
+        return computed
+
+    def initial_records(self, addresses: Addresses, files: InitFiles | None) -> Records:
         count = len(addresses.ids)
         out, values = self.empty(count), np.empty((count, self.widest_value), np.uint8)
-        self.decode(addresses, values, np.full(count, MISSING, np.int32), out)
+        self.decode(addresses, values, np.full(count, MISSING, np.int32), out, files)
         return out
 
     def initial(self, first_id: int, keys: Bytes, values: Bytes) -> None:
-        """Fills in the first table's initial rows, from `first_id` up."""
+        """Fills in the first table's initial rows, from `first_id` up. None is in a file."""
+        assert not self._in_files
         self._native.initial(first_id, keys, values)
 
 
@@ -99,8 +122,9 @@ def _table_codec(stored: StoredTable, fields: Layout) -> _core.TableCodec:
         )
         for layout in stored.layouts
     ]
-    first, second = (*astuple(table.init), 0.0)[:2]
-    distribution = _core.Distribution[init.kind_of(table.init)]
+    computed = init.computed_part(table.init)
+    first, second = (*astuple(computed), 0.0)[:2]
+    distribution = _core.Distribution[init.kind_of(computed)]
     initializer = _core.Initializer(distribution, first, second, stored.stream, table.zero_id)
     tag = stored.layouts.index(fields) if fields in stored.layouts else -1
     trained = _core.Dtype[stored.trained_dtype]

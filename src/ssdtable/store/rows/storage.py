@@ -12,13 +12,14 @@ from ssdtable import _core
 from ssdtable._arguments import INT64_MAX, INT64_MIN
 from ssdtable._sizes import MIB
 from ssdtable.store import engines
-from ssdtable.store.arrays import Addresses, Bytes, Ids, Records, pieces
+from ssdtable.store.arrays import Addresses, Bytes, Floats, Ids, Records, pieces
 from ssdtable.store.engines import open_files
 from ssdtable.store.engines.compaction import KeyRange
 from ssdtable.store.engines.protocol import KEY_BYTES, Lengths
 from ssdtable.store.engines.tuning import Tuning
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.rows.codec import Codec, ids_of, key_range
+from ssdtable.store.rows.init_files import InitFiles
 from ssdtable.store.rows.write_queue import WriteQueue
 from ssdtable.store.workers import Failure, Workers
 
@@ -39,8 +40,15 @@ class Storage:
     """Any thread may call `fetch`. Scans see the engine alone, so flush the store before them."""
 
     def __init__(
-        self, engine: str, path: Path, tuning: Tuning, read_only: bool, failure: Failure
+        self,
+        engine: str,
+        path: Path,
+        tuning: Tuning,
+        read_only: bool,
+        failure: Failure,
+        init_files: InitFiles,
     ) -> None:
+        self._init_files = init_files
         files = len(list(path.iterdir())) if read_only else None
         try:
             self.tuning = replace(tuning, open_files=open_files.take(self, tuning.io_memory, files))
@@ -61,12 +69,27 @@ class Storage:
     def fetch(
         self, codec: Codec, addresses: Addresses, pause: Callable[[], None] | None = None
     ) -> tuple[Records, int]:
-        """Returns the rows, and how many of them were never written and so were computed."""
+        """Returns the rows, and how many of them were on no disk and so were computed."""
+        return self._fetch(codec, addresses, pause, self._init_files)
+
+    def fetch_state(
+        self, codec: Codec, addresses: Addresses, pause: Callable[[], None] | None = None
+    ) -> Floats:
+        """Returns the rows' optimizer state, for which no init file is read."""
+        return self._fetch(codec, addresses, pause, None)[0].state
+
+    def _fetch(
+        self,
+        codec: Codec,
+        addresses: Addresses,
+        pause: Callable[[], None] | None,
+        files: InitFiles | None,
+    ) -> tuple[Records, int]:
         records, computed = codec.empty(len(addresses.ids)), 0
         for piece in read_pieces(len(addresses.ids), codec.widest_value):
             part = addresses.take(piece)
             values, lengths = self.queue.get(codec.keys(part), codec.widest_value)
-            computed += codec.decode(part, values, lengths, records.take(piece))
+            computed += codec.decode(part, values, lengths, records.take(piece), files)
             if pause:
                 pause()
         return records, computed
@@ -79,8 +102,22 @@ class Storage:
         values = np.empty((most, codec.widest_value), np.uint8)
         ids, values, lengths = self._entries(_core.key(stored.number, first_id), end, values)
         records = codec.empty(len(ids))
-        codec.decode(Addresses.in_table(0, ids), values, lengths, records)
+        codec.decode(Addresses.in_table(0, ids), values, lengths, records, None)
         return ids, records
+
+    def read_range(self, stored: StoredTable, codec: Codec, ids: range) -> Records:
+        """Returns consecutive rows, stored or initial, in one pass over the disk."""
+        found, records = self.scan(stored, codec, ids.start, len(ids), ids.stop)
+        if len(found) == len(ids):
+            return records
+        absent = np.delete(np.arange(len(ids)), found - ids.start)
+        initial = codec.initial_records(Addresses.in_table(0, absent + ids.start), self._init_files)
+        if len(found) == 0:
+            return initial
+        whole = codec.empty(len(ids))
+        whole.put(absent, initial)
+        whole.put(found - ids.start, records)
+        return whole
 
     def scan_all(
         self, stored: StoredTable, codec: Codec, chunk_bytes: int = PIECE_BYTES // 2
@@ -94,8 +131,8 @@ class Storage:
             yield ids, records
 
     def entries(self, number: int, width: int) -> Iterator[Entries]:
-        """Yields tokens, counts or changed ids, in chunks, padded with zeros to `width` bytes."""
-        (start, end), most = key_range(number), MIB // (width + 16)
+        """Yields the values under a number, in chunks, padded with zeros to `width` bytes."""
+        (start, end), most = key_range(number), max(1, MIB // (width + 16))
         while len((found := self._entries(start, end, np.zeros((most, width), np.uint8))).ids):
             yield found
             start = _core.key(number, int(found.ids[-1])) + b"\0"

@@ -1,0 +1,105 @@
+"""Checks that a table's files are the recorded ones, and finds them after a move."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ssdtable.errors import InitFileError
+from ssdtable.store.tensors.choosing import describe
+from ssdtable.store.tensors.from_files import FromFiles, Record, record_of
+
+_ADVICE = (
+    "put the original back or, if it has moved, say where with init_files= (--init-files) or "
+    "`ssdtable relocate`"
+)
+
+
+class _MismatchError(Exception):
+    """Says how a file differs from the recorded one."""
+
+
+def _examine(record: Record, number: int, path: Path) -> os.stat_result:
+    """Returns the status that the file had before it was read, if it is the recorded one."""
+    wanted = record.files[number]
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise _MismatchError("is not a file")
+        if status.st_size != wanted.bytes:
+            raise _MismatchError(f"has {status.st_size} bytes, not {wanted.bytes}")
+        with path.open("rb", 0) as file:
+            if record.sample_hash(number, file.fileno()) != wanted.sha256:
+                raise _MismatchError("has other contents than were recorded")
+    except (FileNotFoundError, NotADirectoryError):
+        raise _MismatchError("is missing") from None
+    except OSError as error:
+        raise _MismatchError(f"cannot be read ({error.strerror})") from None
+    return status
+
+
+def check_files(table: str, init: FromFiles) -> list[os.stat_result]:
+    """Raises unless each file is whole and where `init` says. Returns the status of each."""
+    statuses = []
+    for number, path in enumerate(init.paths):
+        try:
+            statuses.append(_examine(record_of(init), number, path))
+        except _MismatchError as problem:
+            message = f'table "{table}" starts from {path}, which {problem}; {_ADVICE}'
+            raise InitFileError(message) from None
+    return statuses
+
+
+def find_files(table: str, init: FromFiles, places: Sequence[Path]) -> dict[str, Path]:
+    """Looks among these files and folders, and then where `init` says. Returns paths by hash."""
+    record, found = record_of(init), {}
+    for number, wanted in enumerate(record.files):
+        problems = {}
+        for path in _candidates(wanted.path, places):
+            try:
+                _examine(record, number, path)
+            except _MismatchError as problem:
+                if path.name == wanted.path.name or list(places) == [path]:
+                    problems[path] = f"{path} {problem}"
+            else:
+                found[wanted.sha256] = path
+                break
+        else:
+            raise InitFileError(
+                f'table "{table}" starts from {wanted.path.name}, and '
+                f"{', and '.join(problems.values())}; {_ADVICE}"
+            )
+    return found
+
+
+def _candidates(recorded: Path, places: Sequence[Path]) -> Iterator[Path]:
+    """A file may have been renamed, so those of other names count too, but they come later."""
+    folders = [place for place in places if place.is_dir()]
+    yield from (place for place in places if place.name == recorded.name)
+    yield from (folder / recorded.name for folder in folders)
+    yield from (place for place in places if place not in folders)
+    for folder in folders:
+        with suppress(OSError):
+            yield from sorted(folder.iterdir())
+    yield recorded
+
+
+def check_same_files(table: str, recorded: FromFiles, given: FromFiles) -> None:
+    """Raises unless `given` has the recorded rows, and names the first file that differs."""
+    if given == recorded:
+        return
+    ours, theirs = record_of(recorded), record_of(given)
+    old, new = ([part.name for part in each.tensors] for each in (ours, theirs))
+    problem = f"{recorded}, and not from {given}"
+    if old != new:
+        problem = f"{recorded} {describe(old)}, and not from {given} {describe(new)}".rstrip()
+    else:
+        for was, now in zip(ours.files, theirs.files, strict=False):
+            if (was.bytes, was.sha256) != (now.bytes, now.sha256):
+                problem = f"{was.path}, and {now.path} has other contents than were recorded"
+                break
+    raise InitFileError(
+        f'table "{table}" starts from {problem}; give the files that it was created with, or use '
+        "a new store"
+    )

@@ -1,0 +1,214 @@
+"""The kind of init whose rows are in files, and what identifies those files (docs/format.md)."""
+
+# The functions here are how the store asks about a FromFiles, whose public names are fixed.
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ssdtable.errors import InvalidTypeError, InvalidValueError
+from ssdtable.store.tensors.choosing import Paths, Wanted, find_tensors, path_list
+from ssdtable.store.tensors.headers import Tensor
+from ssdtable.store.tensors.problems import bad, reading
+
+_ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_BLOCK_BYTES = 4096
+_BLOCKS = 256  # that are sampled from all of a table's tensors together
+_FEWEST_BLOCKS = 4  # that are sampled from each tensor
+
+
+class File(NamedTuple):
+    """What identifies one file, and where it was last seen."""
+
+    path: Path
+    bytes: int
+    header_bytes: int
+    sha256: str  # of the header, and of blocks sampled from the table's tensors
+
+
+class Part(NamedTuple):
+    """One tensor's rows."""
+
+    file: int  # a place in the list of files
+    name: str | None
+    offset: int
+    rows: int
+
+
+class Record(NamedTuple):
+    """All that a store keeps about a matrix in files."""
+
+    dtype: str
+    dim: int
+    files: tuple[File, ...]
+    tensors: tuple[Part, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dim * _ELEMENT_BYTES[self.dtype]
+
+    def sample_hash(self, file: int, descriptor: int) -> str:
+        """Returns the `sha256` that an open file would have as number `file` of the list."""
+        count = max(_FEWEST_BLOCKS, _BLOCKS // len(self.tensors))
+        blocks = [(0, self.files[file].header_bytes)]
+        for part in (part for part in self.tensors if part.file == file):
+            size = part.rows * self.row_bytes
+            if size <= count * _BLOCK_BYTES:
+                blocks.append((part.offset, size))
+            else:
+                starts = (n * (size - _BLOCK_BYTES) // (count - 1) for n in range(count))
+                blocks += [(part.offset + start, _BLOCK_BYTES) for start in starts]
+        # The disk then fetches them together, and nothing around them.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        for offset, size in blocks:
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        digest = hashlib.sha256()
+        for offset, size in blocks:
+            digest.update(os.pread(descriptor, size, offset))
+        return digest.hexdigest()
+
+
+class FromFiles:
+    """A row that was never written is read from safetensors or npy files, which never change.
+
+    Creating one reads only the files' headers and a few sampled blocks. Two are equal if they have
+    the same tensors of the same files, wherever those are.
+
+    Args:
+        paths: A file, a model's index, a folder, or a list of them.
+        tensor: A name, a pattern with `*` whose matches are ordered by their numbers, or a list of
+            names in row order. By default it is the only 2-D tensor of each path.
+    """
+
+    def __init__(self, paths: Paths, tensor: str | Sequence[str] | None = None) -> None:
+        self._record = _record_of(find_tensors(path_list("paths", paths), _checked(tensor)))
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The rows of all the tensors together, and their dim."""
+        return sum(part.rows for part in self._record.tensors), self._record.dim
+
+    @property
+    def dtype(self) -> str:
+        """The tensors' dtype: "float32", "float16" or "bfloat16"."""
+        return self._record.dtype
+
+    @cached_property
+    def paths(self) -> tuple[Path, ...]:
+        """The files that hold the rows."""
+        return tuple(file.path for file in self._record.files)
+
+    @cached_property
+    def _digest(self) -> str:
+        dtype, dim, files, tensors = self._record
+        parts = [[files[t.file].bytes, files[t.file].sha256, t.offset, t.rows] for t in tensors]
+        text = json.dumps([dtype, dim, parts], separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FromFiles) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return "<FromFiles {}x{} {}, in {}{}>".format(*self.shape, self.dtype, self.paths[0], more)
+
+
+def record_of(init: FromFiles) -> Record:
+    return init._record
+
+
+def digest_of(init: FromFiles) -> str:
+    """Returns a hash of all that identifies its rows."""
+    return init._digest
+
+
+def places_of(init: FromFiles) -> dict[str, Path]:
+    """Returns where each file is, by its `sha256`."""
+    return {file.sha256: file.path for file in init._record.files}
+
+
+def moved(init: FromFiles, places: Mapping[str, Path]) -> FromFiles:
+    """Returns it with the paths that `places` has for its files, or itself if none differs."""
+    record = init._record
+    files = tuple(file._replace(path=places.get(file.sha256, file.path)) for file in record.files)
+    return init if files == record.files else _of(record._replace(files=files))
+
+
+def to_json(init: FromFiles) -> dict[str, Any]:
+    record = init._record
+    files = [file._asdict() | {"path": str(file.path)} for file in record.files]
+    return record._asdict() | {"files": files, "tensors": [t._asdict() for t in record.tensors]}
+
+
+def from_json(data: Mapping[str, Any]) -> FromFiles:
+    files = tuple(File(**file | {"path": Path(file["path"])}) for file in data["files"])
+    return _of(Record(data["dtype"], data["dim"], files, tuple(Part(**t) for t in data["tensors"])))
+
+
+def _of(record: Record) -> FromFiles:
+    init = FromFiles.__new__(FromFiles)
+    init._record = record
+    return init
+
+
+def _checked(tensor: object) -> Wanted:
+    if tensor is None or (isinstance(tensor, str) and tensor):
+        return tensor
+    names = list(tensor) if isinstance(tensor, list | tuple) else []
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise InvalidTypeError(
+            f"tensor must be a name, a pattern or a list of names, not {tensor!r:.80}"
+        )
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidValueError(f'tensor has "{twice}" twice; give each name once')
+    return names
+
+
+def _record_of(found: Sequence[Tensor]) -> Record:
+    for tensor in found:
+        _check_tensor(tensor, found[0])
+    if not (tensors := [tensor for tensor in found if tensor.shape[0]]):
+        raise bad(found[0].path, "it has no rows")
+    header_sizes = {tensor.path: tensor.header_bytes for tensor in tensors}
+    numbers = {path: number for number, path in enumerate(header_sizes)}
+    record = Record(
+        tensors[0].dtype,
+        tensors[0].shape[1],
+        tuple(File(path, 0, size, "") for path, size in header_sizes.items()),
+        tuple(Part(numbers[t.path], t.name, t.offset, t.shape[0]) for t in tensors),
+    )
+    return record._replace(files=tuple(_identified(record, n) for n in numbers.values()))
+
+
+def _check_tensor(tensor: Tensor, first: Tensor) -> None:
+    what = "its array" if tensor.name is None else f'tensor "{tensor.name}"'
+    if len(tensor.shape) != 2 or tensor.shape[0] < 0 or tensor.shape[1] < 1:
+        raise bad(tensor.path, f"{what} has shape {tensor.shape}; it must be 2-D, with columns")
+    if tensor.dtype not in _ELEMENT_BYTES:
+        problem = "only little-endian float32, float16 and bfloat16 can be read in place"
+        raise bad(tensor.path, f"{what} is of {tensor.dtype}, and {problem}; load it instead")
+    if (tensor.dtype, tensor.shape[1]) != (first.dtype, first.shape[1]):
+        ours, theirs = (f"{each.shape[1]} values of {each.dtype}" for each in (tensor, first))
+        other = f'tensor "{first.name}"' if first.name else first.path
+        raise bad(tensor.path, f"{what} has rows of {ours}, and {other} of {theirs}")
+
+
+def _identified(record: Record, number: int) -> File:
+    known, parts = record.files[number], [part for part in record.tensors if part.file == number]
+    end = max(part.offset + part.rows * record.row_bytes for part in parts)
+    with reading(known.path), known.path.open("rb", 0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size < end or (size > end and parts[0].name is None):
+            raise bad(known.path, f"its header says that it has {end} bytes, and it has {size}")
+        return known._replace(bytes=size, sha256=record.sample_hash(number, file.fileno()))
