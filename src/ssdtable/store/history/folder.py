@@ -55,6 +55,7 @@ from ssdtable.store.manifest import Manifest
 HEAD = "ssdtable.json"
 _NEXT_HEAD = "ssdtable.json.next"
 SNAPSHOTS = "snapshots"
+REPLICAS = "replicas"  # holds other ranks' stores, which may be there before this one
 LOCK = "writer.lock"
 _COMMIT_NAME = re.compile(r"\d{8,}-[0-9a-f]{16}")
 
@@ -167,7 +168,7 @@ class Folder:
         if not self.root.is_dir():
             raise StoreExistsError(f"{self.root} is a file; a store needs a new or empty folder")
         for entry in self.root.iterdir():
-            if entry.name not in (LOCK, _NEXT_HEAD, "lost+found"):
+            if entry.name not in (LOCK, _NEXT_HEAD, REPLICAS, "lost+found"):
                 raise StoreExistsError(
                     f"{self.root} is not a store and holds other files, such as {entry.name}; "
                     "a store needs a new or empty folder"

@@ -17,13 +17,17 @@ from ssdtable.errors import (
 )
 from ssdtable.store.files import storage_errors
 from ssdtable.store.history.commit import FORMAT, Commit, check_format
-from ssdtable.store.history.folder import Folder
+from ssdtable.store.history.folder import REPLICAS, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.restoring import restore_tables
 from ssdtable.store.history.snapshots import Snapshots
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.table import Table, check_same_shape
 from ssdtable.store.workspace import Workspace
+
+# torch's distributed checkpoint loads into a tensor that must have the saved one's size. So the
+# size of a reference depends only on its number of tables, unless its path or names are very long.
+_BYTES, _BYTES_FOR_A_TABLE = 2048, 256
 
 
 @dataclass(frozen=True)
@@ -32,16 +36,23 @@ class Reference:
     snapshot: str | None  # None if a read-only store had no snapshot of its commit
     revisions: dict[str, str | None]  # by table, in the module's order
     format: int = FORMAT
+    rank: int | None = None  # that saved it, if each rank of a job had tables of its own
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+        size = _BYTES + _BYTES_FOR_A_TABLE * len(self.revisions)
+        return json.dumps(asdict(self)).encode().ljust(size)
 
     @classmethod
     def decode(cls, data: bytes) -> "Reference":
         try:
             fields = json.loads(data)
             check_format(fields["format"], Path(fields["path"]))
-            return cls(fields["path"], fields["snapshot"], dict(fields["revisions"]))
+            return cls(
+                fields["path"],
+                fields["snapshot"],
+                dict(fields["revisions"]),
+                rank=fields.get("rank"),
+            )
         except (ValueError, KeyError, TypeError):
             raise InvalidValueError("the state_dict's reference to a snapshot is damaged") from None
 
@@ -65,14 +76,21 @@ class Request(NamedTuple):
 
 
 def refer_to(space: Workspace, names: Sequence[str]) -> Reference:
-    """Commits and takes a snapshot, unless the newest one has the store as it is."""
+    """Commits and takes a snapshot, unless the newest one has the store as it is.
+
+    The new snapshot is beside the `keep_snapshots` newest, and takes the place of none until the
+    next. Its checkpoint has yet to be saved, or may only be the room to load an older one into.
+    """
     settings = space.settings
     with space.transaction():
         snapshot = settings.snapshot if settings.read_only else None
         snapshot = snapshot or _current_snapshot(space)
         if taken := snapshot is None and not settings.read_only:
             snapshot = f"state-{space.head.number + 1:06d}-{secrets.token_hex(2)}"
-            space.snapshot(snapshot)
+            with storage_errors():
+                space.snapshots.add(snapshot, space.commit())
+                if settings.keep_snapshots:
+                    space.snapshots.keep_newest(settings.keep_snapshots + 1)
         elif space.catalog.changed and not settings.read_only:
             space.commit()
         revisions = {name: space.catalog[name].revision for name in names}
@@ -142,9 +160,11 @@ def _has(snapshot: Commit, reference: Reference) -> bool:
 
 
 def _find(root: Path, reference: Reference) -> tuple[Commit, Lock]:
-    """Looks in this store first, since its folder may have moved."""
+    """Looks in this store and in its other ranks' first, since the folder may have moved."""
     places = list(dict.fromkeys([root, Path(reference.path)]))
-    for place in places if reference.snapshot else ():
+    original = root.parent.parent if root.parent.name == REPLICAS else root
+    searched = [root, original, *original.glob(f"{REPLICAS}/*"), Path(reference.path)]
+    for place in dict.fromkeys(searched) if reference.snapshot else ():
         with suppress(NotFoundError):
             snapshot, pin = Snapshots(Folder(place)).pin(str(reference.snapshot))
             if _has(snapshot, reference):
