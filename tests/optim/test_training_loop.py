@@ -215,14 +215,15 @@ def test_backward_passes_with_never_a_step_get_a_warning(discarding):
         passes(40)
 
 
-def test_an_anchor_in_a_dense_optimizer_is_taken_out_or_warned_of():
+def test_an_anchor_in_a_dense_optimizer_is_taken_out_or_warned_of(device):
+    if device == "standin":
+        pytest.skip("the stand-in's tensors have a class of their own, so its anchors cannot")
     with ssdtable.EmbeddingBag(12, 4, optimizer=SGD()) as bag:
         model = torch.nn.Sequential(bag, torch.nn.Linear(4, 1))
         combined = combine(torch.optim.SGD(model.parameters()), bag.optimizer)
         assert [len(group["params"]) for group in combined.param_groups] == [2, 1]
         loss(model, 0).backward()
-        torch.optim.SGD(model.parameters()).step()
         with pytest.warns(SsdtableWarning, match=r"another optimizer holds.*dense_parameters"):
-            loss(model, 0).backward()
+            torch.optim.SGD(model.parameters()).step()
     with ssdtable.Embedding(1, 1, optimizer=None) as frozen, pytest.warns(match="stays frozen"):
         frozen.requires_grad_(True)

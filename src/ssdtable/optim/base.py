@@ -11,14 +11,26 @@ from torch.nn import Parameter
 
 from ssdtable import _core
 from ssdtable._arguments import real
+from ssdtable._eager import eager
 from ssdtable.errors import InvalidValueError
 from ssdtable.optim.step import Share, take_step
 from ssdtable.store.fields import LAST_STEP, Layout
 
 ParamGroup = dict[str, Any]
 
+_IN_STORE = "in_store"
+
+
+class Team(Protocol):
+    def agree(self, stepping: Sequence["Trainer"]) -> None:
+        """Raises unless every rank is about to take the same step in its copies of the modules."""
+
 
 class Trainer(Protocol):
+    @property
+    def team(self) -> Team | None:
+        """It is None unless the module is replicated."""
+
     def share(self) -> Share | None:
         """Returns the module's part of a step, if it has a gradient."""
 
@@ -78,16 +90,31 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         optimizers = [self] if self._steps_for is None else self._steps_for
-        trainers = [reference() for each in optimizers for reference in each._trainers]
-        if shares := [share for each in trainers if each and (share := each.share())]:
+        trainers = [trainer for each in optimizers for ref in each._trainers if (trainer := ref())]
+        for team in {each.team for each in trainers if each.team}:
+            team.agree([each for each in trainers if each.team is team])
+        if shares := [share for each in trainers if (share := each.share())]:
             take_step(shares)
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns its settings. The rows' state is in the store, and an anchor's entry says so."""
+        # torch's distributed checkpoint requires an entry for every parameter.
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            saved["state"].update({key: {_IN_STORE: True} for key in group["params"]})
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the settings from a `state_dict()`. The rows' state is loaded with the module."""
+        super().load_state_dict({**state_dict, "state": {}})
+
     # torch's own versions of the next two import its compiler, which takes over a second.
 
+    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for anchor in group["params"]:
+        with torch._C.DisableTorchFunctionSubclass():  # anchors take time to check each use
+            for anchor in (each for group in self.param_groups for each in group["params"]):
                 if set_to_none:
                     anchor.grad = None
                 elif anchor.grad is not None:
@@ -142,6 +169,12 @@ class Binding:
     def replace_anchors(self, anchors: Sequence[Parameter]) -> None:
         for index, anchor in enumerate(anchors, self._first):
             self._optimizer.param_groups[index]["params"] = [anchor]
+
+    def settings(self, index: int) -> ParamGroup:
+        """Returns the settings of the module's `index`th table that decide a step, as numbers."""
+        group = self._optimizer.param_groups[self._first + index]
+        both = ((key, group.get(key)) for key in self._optimizer.defaults)
+        return {key: each.item() if torch.is_tensor(each) else each for key, each in both if each}
 
     def table_step(self, index: int, name: str, stream: _core.Stream, step: int) -> _core.TableStep:
         """Returns the kernels' settings for the module's `index`th table, at its `step`th step."""

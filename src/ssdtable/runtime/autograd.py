@@ -23,8 +23,8 @@ def look_up(groups: Groups, trainer: Trainer | None, batch: Batch) -> Tensor:
     if not torch.is_grad_enabled():
         return groups.pool(plan)
     out: Tensor
-    if trainer and any(anchor.requires_grad for anchor in trainer.anchors):
-        out = _Tables.apply(groups, plan, batch, trainer, *trainer.anchors)  # type: ignore[no-untyped-call]
+    if trainer and any(trainable := trainer.trainable()):
+        out = _Tables.apply(groups, plan, batch, trainer, trainable, *trainer.anchors)  # type: ignore[no-untyped-call]
     else:
         out = groups.pool(plan)
     if batch.weights is not None and batch.weights.requires_grad:
@@ -62,12 +62,13 @@ class _Tables(torch.autograd.Function):
         plan: Plan,
         batch: Batch,
         trainer: Trainer,
+        trainable: list[bool],
         *anchors: Tensor,
     ) -> Tensor:
         _save(context, groups, plan, batch)
         context.trainer = trainer
         trainer.expect(context)
-        context.trainable = [anchor.requires_grad for anchor in anchors]
+        context.trainable = trainable
         return groups.pool(plan)
 
     @staticmethod

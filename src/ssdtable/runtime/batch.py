@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ssdtable.cache.device.capture import check_not_capturing
 from ssdtable.errors import InvalidTypeError, InvalidValueError
+from ssdtable.runtime.transforms import check_no_tangent, check_untransformed
 from ssdtable.store.arrays import Ids, as_array
 
 _SMALLER_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
@@ -39,6 +40,7 @@ def is_jagged(value: object) -> bool:
 
 
 def _tensor(name: str, value: Any) -> Tensor:
+    check_untransformed(value)
     if not isinstance(value, Tensor):
         array = as_array(name, value)
         if array.dtype.kind not in "biuf":
@@ -91,4 +93,5 @@ def weights_for(ids: Tensor, value: Any) -> Tensor | None:
         )
     if not weights.is_floating_point() and weights.numel():
         raise InvalidTypeError(f"per_sample_weights must be floating-point, not {weights.dtype}")
+    check_no_tangent(weights)
     return weights.float().contiguous().view(-1)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +17,11 @@ from ssdtable.errors import SsdtableWarning
 from ssdtable.kernels.plans import Transposed
 from ssdtable.kernels.protocol import Terms
 from ssdtable.optim.base import Binding, Optimizer
-from ssdtable.runtime import fusing
+from ssdtable.runtime import fusing, scaling
+from ssdtable.runtime.anchors import as_anchor, unwatched
 from ssdtable.runtime.gradients import Gradients
 from ssdtable.runtime.groups import Groups, Plan
+from ssdtable.runtime.replication import Team
 from ssdtable.runtime.updates import ModuleShare, Update
 
 # Before the first step, this many of either suggest that step() was forgotten.
@@ -33,25 +36,50 @@ class Trainer:
         self._names = groups.names
         device = groups.place.device
         self.anchors = [
-            Parameter(torch.zeros(1, dtype=torch.float32, device=device)) for _ in self._names
+            as_anchor(Parameter(torch.zeros(1, dtype=torch.float32, device=device)))
+            for _ in self._names
         ]
         self._binding = Binding(optimizer, self, dict(zip(self._names, self.anchors, strict=True)))
-        self._gradients = [
+        self.gradients: Sequence[Gradients] = [
             Gradients([self.anchors[i] for i in group.members], group.dim, groups.place)
             for group in groups.all
         ]
+        self.team: Team | None = None
         self._watching = not fused
         self._checkpointed = False
-        self._anchor_version: int | None = 0
+        self._may_be_scaled = fused
         self._passes = self._discards = 0
         self._warned: set[int] = set()  # the tables whose non-finite updates have had a warning
 
     def move(self, anchors: list[Parameter]) -> None:
         """Follows the groups to their device. torch may have replaced the anchors to move them."""
-        self.anchors = anchors
+        self.anchors = list(map(as_anchor, anchors))
         self._binding.replace_anchors(anchors)
-        for group, gradients in zip(self._groups.all, self._gradients, strict=True):
+        for group, gradients in zip(self._groups.all, self.gradients, strict=True):
             gradients.move([anchors[i] for i in group.members], self._groups.place)
+
+    def join(self, team: Team) -> None:
+        """Has its gradients averaged with those of the other ranks from now on."""
+        if self.team is None:
+            self.team = team
+            team.add(self)
+
+    def next_step(self) -> dict[str, dict[str, Any]]:
+        """See `replication.Member`."""
+        groups, binding, steps = self._groups, self._binding, {}
+        with groups.handle.transaction():
+            for group, gradients in zip(groups.all, self.gradients, strict=True):
+                for index, factor in zip(group.members, gradients.factors(), strict=True):
+                    if factor is not None:
+                        name = self._names[index]
+                        _, step = groups.handle.next_step(name, binding.rule.name, group.fields)
+                        steps[name] = {"step": step, "scale": factor, **binding.settings(index)}
+        return steps
+
+    def trainable(self) -> list[bool]:
+        """Returns, for each table, whether its anchor requires a gradient."""
+        with unwatched():
+            return [anchor.requires_grad for anchor in self.anchors]
 
     def note_lookup(self) -> None:
         """Notes a forward call, with or without gradients."""
@@ -68,6 +96,9 @@ class Trainer:
         groups = self._groups
         groups.check(write=True)
         if self._fused:
+            if self._may_be_scaled:
+                scaling.check_not_scaled()
+                self._may_be_scaled = False
 
             def share_of(kept: Tensor) -> ModuleShare:
                 return self._share(partial(self._terms, plan, kept, trainable))
@@ -76,8 +107,6 @@ class Trainer:
                 fusing.step(node, gradient, share_of, self._checkpointed)
             return
         with groups.handle.transaction(write=True), groups.place.allocating():
-            if self._anchor_version not in (None, self.anchors[0]._version):
-                self._check_anchor()
             if self._watching:
                 self._watch_for_missing_step()
             self._terms(plan, gradient.contiguous(), trainable)
@@ -92,7 +121,7 @@ class Trainer:
         when a node returns a gradient.
         """
         with self._groups.handle.transaction(checked=False):
-            for gradients in self._gradients:
+            for gradients in self.gradients:
                 gradients.follow_stream()
 
     def _terms(self, plan: Plan, gradient: Tensor, trainable: Sequence[bool]) -> list[Update]:
@@ -100,7 +129,7 @@ class Trainer:
         groups, updates = self._groups, []
         with traced("backward"):
             gradient = groups.place.bring(gradient)
-            for group, lookup, sums in zip(groups.all, plan.lookups, self._gradients, strict=True):
+            for group, lookup, sums in zip(groups.all, plan.lookups, self.gradients, strict=True):
                 active = [trainable[i] for i in group.members]
                 if not any(active):
                     continue
@@ -121,19 +150,19 @@ class Trainer:
 
     def close(self) -> None:
         """Drops gradients, so that an optimizer that other modules share can go on."""
-        self._gradients = []
+        self.gradients, self.team = [], None
         for anchor in self.anchors:
             anchor.grad = None
 
     @eager
     def share(self) -> ModuleShare | None:
-        if not any(gradients.is_pending() for gradients in self._gradients):
+        if not any(gradients.is_pending() for gradients in self.gradients):
             return None
         self._watching = False
         return self._share(self._pending)
 
     def _pending(self) -> list[Update]:
-        both = zip(self._groups.all, self._gradients, strict=True)
+        both = zip(self._groups.all, self.gradients, strict=True)
         return [Update(group, *each) for group, sums in both if (each := sums.pending())]
 
     def _share(self, updates: Callable[[], Sequence[Update]]) -> ModuleShare:
@@ -154,21 +183,9 @@ class Trainer:
                     stacklevel=1,
                 )
 
-    def _check_anchor(self) -> None:
-        """Nothing of ours changes an anchor's value, so a change is another optimizer's work."""
-        self._anchor_version = self.anchors[0]._version
-        if self.anchors[0].any():
-            self._anchor_version = None
-            warnings.warn(
-                f'another optimizer holds the anchor of table "{self._names[0]}", and can zero its '
-                "gradient early or unscale it twice; give it ssdtable.dense_parameters(model)",
-                SsdtableWarning,
-                stacklevel=1,
-            )
-
     def _watch_for_missing_step(self) -> None:
         self._passes += 1
-        self._discards += any(gradients.was_discarded() for gradients in self._gradients)
+        self._discards += any(gradients.was_discarded() for gradients in self.gradients)
         if self._passes >= _PASSES_BEFORE_WARNING or self._discards >= _DISCARDS_BEFORE_WARNING:
             self._watching = False
             warnings.warn(

@@ -22,9 +22,9 @@ from ssdtable.errors import (
     StorageError,
     StoreLockedError,
 )
+from ssdtable.runtime.collectives import on_first_rank, together
 from ssdtable.store import files, upkeep
 from ssdtable.store.inspection import holds_store
-from ssdtable.torchrec.collectives import on_first_rank, together
 from ssdtable.torchrec.rank import Rank
 from ssdtable.torchrec.records import Record, rank_path
 from ssdtable.torchrec.sharding import rank_of

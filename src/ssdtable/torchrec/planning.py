@@ -20,10 +20,10 @@ from ssdtable._memory import memory_limit
 from ssdtable._sizes import Size, format_size, parse_size
 from ssdtable.cache.device.devices import Device, checked_device, runtime
 from ssdtable.errors import InvalidValueError, SsdtableWarning
+from ssdtable.runtime.collectives import on_first_rank, together, world
 from ssdtable.store import files
 from ssdtable.store.files import PathLike
 from ssdtable.torchrec import sharding as ours
-from ssdtable.torchrec.collectives import on_first_rank, together, world
 from ssdtable.torchrec.rank import Rank
 
 _PLANNING = ("tables", "sharding", "constraints", "memory", "ssd_cap", "batch_size")

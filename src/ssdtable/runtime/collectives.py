@@ -1,5 +1,7 @@
 """Work that succeeds on every rank or raises on every rank, so that none is left waiting."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +10,14 @@ import torch.distributed as dist
 from ssdtable.errors import StateError
 
 _T = TypeVar("_T")
+
+
+def in_a_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def several_ranks() -> bool:
+    return in_a_group() and dist.get_world_size() > 1
 
 
 def world() -> dist.ProcessGroup:
