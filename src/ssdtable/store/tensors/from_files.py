@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,29 +87,30 @@ class FromFiles:
     """
 
     def __init__(self, paths: Paths, tensor: str | Sequence[str] | None = None) -> None:
-        self._record = _record_of(find_tensors(path_list("paths", paths), _checked(tensor)))
+        self._take(_record_of(find_tensors(path_list("paths", paths), _checked(tensor))))
 
-    @cached_property
+    def _take(self, record: Record) -> None:
+        dtype, dim, files, tensors = self._record = record
+        self._rows = sum(part.rows for part in tensors)
+        self._paths = tuple(file.path for file in files)
+        parts = [[files[t.file].bytes, files[t.file].sha256, t.offset, t.rows] for t in tensors]
+        text = json.dumps([dtype, dim, parts], separators=(",", ":"))
+        self._digest = hashlib.sha256(text.encode()).hexdigest()
+
+    @property
     def shape(self) -> tuple[int, int]:
         """The rows of all the tensors together, and their dim."""
-        return sum(part.rows for part in self._record.tensors), self._record.dim
+        return self._rows, self._record.dim
 
     @property
     def dtype(self) -> str:
         """The tensors' dtype: "float32", "float16" or "bfloat16"."""
         return self._record.dtype
 
-    @cached_property
+    @property
     def paths(self) -> tuple[Path, ...]:
         """The files that hold the rows."""
-        return tuple(file.path for file in self._record.files)
-
-    @cached_property
-    def _digest(self) -> str:
-        dtype, dim, files, tensors = self._record
-        parts = [[files[t.file].bytes, files[t.file].sha256, t.offset, t.rows] for t in tensors]
-        text = json.dumps([dtype, dim, parts], separators=(",", ":"))
-        return hashlib.sha256(text.encode()).hexdigest()
+        return self._paths
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FromFiles) and self._digest == other._digest
@@ -157,7 +157,7 @@ def from_json(data: Mapping[str, Any]) -> FromFiles:
 
 def _of(record: Record) -> FromFiles:
     init = FromFiles.__new__(FromFiles)
-    init._record = record
+    init._take(record)
     return init
 
 
