@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ssdtable
-from ssdtable import FromFiles, Store
+from ssdtable import FromFiles, Store, Table
 from ssdtable.errors import InitFileError, InvalidValueError
 from ssdtable.store.inspection import revisions, verify
 from tests.support.checkpoints import DIM, PATTERN, ROWS, save_checkpoint
@@ -93,7 +93,7 @@ def test_a_change_is_noticed_anywhere_in_a_small_tensor_and_at_a_large_ones_ends
 
 
 def test_a_module_refuses_other_files_and_other_tensors(store, folder, path, tmp_path):
-    store.add_table(ssdtable.Table("random", ROWS, DIM))
+    store.add_table(Table("random", ROWS, DIM))
     store.close()
     before, copy = contents(path), shutil.copytree(folder, tmp_path / "copy")
     another(copy / VICTIM).replace(copy / VICTIM)
@@ -147,6 +147,44 @@ def test_a_reader_is_told_of_a_move_and_so_are_its_copies(rows, store, folder, p
             assert same_bits(copy(torch.arange(ROWS)), rows)
     assert verify(path, None, init_files=moved).whole
     assert not verify(path, None).whole
+    with pytest.raises(InitFileError, match=f"there is no {folder} to look in"):
+        Store.open(path, True, init_files=[moved, folder])
+
+
+def test_files_that_sampling_cannot_tell_apart_are_never_confused(path, tmp_path):
+    files, rows = [tmp_path / "0.npy", tmp_path / "1.npy"], np.zeros((300_000, 2), "f4")
+    for number, file in enumerate(files):
+        rows[600] = number
+        np.save(file, rows)
+    first, second = map(FromFiles, files)
+    assert first == second
+    tables = [Table("a", *rows.shape, init=first), Table("b", *rows.shape, init=second)]
+    with Store.create(path, tables) as store:
+        store.snapshot("early")
+        store.publish(served := tmp_path / "served")
+        with ssdtable.Embedding(*rows.shape, name="a", path=served, optimizer=None) as server:
+            assert server(torch.tensor(600))[0] == 0
+            ssdtable.formats.load(store, "a", files[1], in_place=True, overwrite=True)
+            store.publish(served)
+            server.refresh()
+            assert server(torch.tensor(600))[0] == 1
+        store.restore("early")
+        assert [store.read(name, 600)[0] for name in "ab"] == [0, 1]
+
+
+def test_another_stores_state_dict_takes_the_files_where_the_module_has_them(
+    rows, init, folder, path
+):
+    with module_on(path, init=init) as module:
+        module(torch.tensor([1])).sum().backward()
+        state, rows[1] = module.state_dict(), rows[1] - 1
+    moved = FromFiles(folder.rename(folder.with_name("moved")), PATTERN)
+    with module_on(None) as module, pytest.raises(InitFileError, match="is missing"):
+        module.load_state_dict(state)
+    for name in ("t", "renamed"):
+        with ssdtable.Embedding(ROWS, DIM, name=name, init=moved, optimizer=None) as module:
+            module.load_state_dict(state)
+            assert same_bits(module.read(EVERY), rows)
 
 
 def test_files_are_closed_once_no_table_needs_them(store, init, folder):
@@ -158,7 +196,7 @@ def test_files_are_closed_once_no_table_needs_them(store, init, folder):
     store.drop_table("t")
     store.commit()
     assert held() == 0
-    store.add_table(ssdtable.Table("t", ROWS, DIM, init=init))
+    store.add_table(Table("t", ROWS, DIM, init=init))
     store.read("t", EVERY)
     store.close()
     assert held() == 0

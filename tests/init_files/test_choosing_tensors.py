@@ -27,6 +27,8 @@ def test_every_way_to_name_the_same_tensors(rows, init, folder, tmp_path):
         assert FromFiles(paths, PATTERN) == FromFiles(paths, names) == init
     assert {path.parent for path in FromFiles(cache, PATTERN).paths} == {cache}
     assert same_bits(rows_of(FromFiles(cache, names[1::-1])), rows[[3, 0, 1, 2]])
+    with pytest.raises(BadFileError, match=r'between "table.shard_1.weight" and "table.shard_3'):
+        FromFiles(files[1:], PATTERN)
     files[0].unlink()  # the index says that this tensor is in another file
     assert same_bits(rows_of(FromFiles(cache, names[0])), rows[:3])
 

@@ -5,18 +5,17 @@ in place before `version` moves on.
 """
 
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from ssdtable.errors import InvalidValueError, NotFoundError
 from ssdtable.store import init
 from ssdtable.store.fields import Layout
-from ssdtable.store.manifest import Manifest, Publication, StoredTable
+from ssdtable.store.manifest import Manifest, Publication, StoredTable, file_places
 from ssdtable.store.table import QUANTIZED, Table, check_fits_files
-from ssdtable.store.tensors.from_files import FromFiles, moved, places_of
+from ssdtable.store.tensors.from_files import Places
 
 
 class Catalog:
@@ -28,7 +27,7 @@ class Catalog:
         self._entries: dict[str, StoredTable] = {}
         self._rest = Manifest(seed, str(uuid.uuid4()), {}, 1, {}, published)
         self._tables: tuple[int, Mapping[str, Table]] = 0, MappingProxyType({})
-        self._told: dict[str, Path] = {}  # where files are, by hash, whatever a commit says
+        self._told: Places = {}  # where files are, whatever a commit says
 
     @property
     def seed(self) -> int:
@@ -104,15 +103,15 @@ class Catalog:
             )
         self.put(self[name]._replace(table=new))
 
-    def file_places(self) -> dict[str, Path]:
-        """Returns where the files that tables start from are, by hash."""
-        return self._told | file_places(self)
+    def file_places(self) -> Places:
+        """Returns where the files that tables start from are."""
+        return {**self._told, **file_places(self)}
 
-    def move_files(self, places: Mapping[str, Path], *, lasting: bool) -> None:
+    def move_files(self, places: Places, *, lasting: bool) -> None:
         """Gives files these paths. No row changes, and only a `lasting` move needs a commit."""
-        self._told |= places
+        self._told = {**self._told, **places}
         for stored in self if places else ():
-            if (now := with_files_at(stored, places)) is not stored:
+            if (now := stored.with_files_at(places)) is not stored:
                 self._entries[stored.table.name] = now
                 self.changed |= lasting
                 self.version += 1
@@ -155,7 +154,7 @@ class Catalog:
     def adopt(self, manifest: Manifest, *, uncommitted: bool) -> None:
         """Replaces everything. An `uncommitted` manifest is a snapshot's, of any store."""
         places = self.file_places() if uncommitted else self._told
-        self._entries = {name: with_files_at(s, places) for name, s in manifest.tables.items()}
+        self._entries = {name: s.with_files_at(places) for name, s in manifest.tables.items()}
         self._rest = manifest._replace(
             tables={},
             uuid=self._rest.uuid if uncommitted else manifest.uuid,
@@ -164,21 +163,3 @@ class Catalog:
         self.changed, self.steps = uncommitted, 0
         self.generation += 1
         self.version += 1
-
-
-def file_places(tables: Iterable[StoredTable]) -> dict[str, Path]:
-    inits = (stored.table.init for stored in tables)
-    return {
-        key: path
-        for each in inits
-        if isinstance(each, FromFiles)
-        for key, path in places_of(each).items()
-    }
-
-
-def with_files_at(stored: StoredTable, places: Mapping[str, Path]) -> StoredTable:
-    """Returns the entry with these paths for its files, or the same entry if none differs."""
-    was = stored.table.init
-    if isinstance(was, FromFiles) and (now := moved(was, places)) is not was:
-        return stored._replace(table=replace(stored.table, init=now))
-    return stored

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from ssdtable._memory import memory_limit
 from ssdtable.errors import InvalidValueError, StateError
-from ssdtable.store import locating, upkeep
+from ssdtable.store import upkeep
+from ssdtable.store.init import Init
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.rows import access
 from ssdtable.store.rows.sketch import checked_sketch_bytes
 from ssdtable.store.store import Store, workspace_of
 from ssdtable.store.table import Table, check_same_shape
+from ssdtable.store.tensors.finding import check_same_files
+from ssdtable.store.tensors.from_files import FromFiles, Places, digest_of, places_of
 from ssdtable.store.workspace import Workspace
 
 
@@ -34,10 +36,7 @@ def claim_tables(store: Store, claim: Claim, fill: Callable[[], None]) -> Sequen
     catalog = space.catalog
     with space.transaction():
         tables = [_checked(space, table, claim) for table in claim.tables]
-        places: dict[str, Path] = {}
-        for table in tables:
-            if stored := catalog.get(table.name):
-                places |= locating.check_given(space, stored, table.init)
+        moves = [_checked_files(space, s, t.init) for t in tables if (s := catalog.get(t.name))]
     new = [table for table in tables if not catalog.get(table.name)]
     for table in new:
         store.add_table(table, seed=claim.seed)
@@ -48,7 +47,8 @@ def claim_tables(store: Store, claim: Claim, fill: Callable[[], None]) -> Sequen
             access.drop(space, [table.name for table in new])
         raise
     with space.transaction():
-        catalog.move_files(places, lasting=not store.read_only)
+        for places in filter(None, moves):
+            catalog.move_files(places, lasting=not store.read_only)
         for table in tables if claim.optimizer else ():
             stored = catalog[table.name]
             if (wanted := _with_admission(stored, table)) != stored.table:
@@ -83,6 +83,23 @@ def _checked(space: Workspace, table: Table, claim: Claim) -> Table:
     if claim.optimizer and not claim.reset_state:
         stored.check_optimizer(claim.optimizer)
     return table
+
+
+def _checked_files(space: Workspace, stored: StoredTable, given: Init) -> Places:
+    """Checks the module's init against the table's files. Returns their paths if they moved."""
+    name, recorded = stored.table.name, stored.table.init
+    if isinstance(recorded, FromFiles):
+        init = given if isinstance(given, FromFiles) else recorded
+        check_same_files(name, recorded, init)
+        space.init_files.check(name, init)
+        return {} if init.paths == recorded.paths else places_of(recorded, init.paths)
+    if isinstance(given, FromFiles) and stored.copied_from != digest_of(given):
+        start = "was copied from other files" if stored.copied_from else f"starts from {recorded}"
+        raise InvalidValueError(
+            f'table "{name}" in the store at {space.folder.root} {start}, and not from {given}; '
+            "use a new store or another name, or leave init= out to take the table as it is"
+        )
+    return {}
 
 
 def _with_admission(stored: StoredTable, wanted: Table) -> Table:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from ssdtable.errors import InvalidValueError, NewerFormatError
 from ssdtable.store import init
 from ssdtable.store.fields import Field, Layout
 from ssdtable.store.table import DTYPES, QUANTIZED, Shard, Table
-from ssdtable.store.tensors.from_files import FromFiles
+from ssdtable.store.tensors.from_files import FromFiles, Places, moved, places_of
 
 _MOST_LAYOUTS = 256  # a tag is one byte
 # The attributes of a Table, and of a StoredTable, that are JSON as they are.
@@ -93,6 +93,13 @@ class StoredTable(NamedTuple):
         numbers += [change.number for change in self.origin.changes] if self.origin else []
         return set(filter(None, numbers))
 
+    def with_files_at(self, places: Places) -> StoredTable:
+        """Returns the table with these paths for its files, or itself if none differs."""
+        was = self.table.init
+        if isinstance(was, FromFiles) and (now := moved(was, places)) is not was:
+            return self._replace(table=replace(self.table, init=now))
+        return self
+
     def check_optimizer(self, optimizer: str) -> None:
         if self.optimizer not in (None, optimizer):
             raise InvalidValueError(
@@ -170,6 +177,15 @@ class StoredTable(NamedTuple):
         return cls(table, key=key, layouts=layouts, tokens=tokens, origin=origin, **plain)
 
 
+def with_files(tables: Iterable[StoredTable]) -> list[tuple[str, FromFiles]]:
+    """Returns the names and inits of those that start from files."""
+    return [(s.table.name, s.table.init) for s in tables if isinstance(s.table.init, FromFiles)]
+
+
+def file_places(tables: Iterable[StoredTable]) -> Places:
+    return {key: path for _, each in with_files(tables) for key, path in places_of(each).items()}
+
+
 class Manifest(NamedTuple):
     seed: int
     uuid: str
@@ -180,7 +196,7 @@ class Manifest(NamedTuple):
 
     @property
     def needs_files(self) -> bool:
-        return any(isinstance(each.table.init, FromFiles) for each in self.tables.values())
+        return bool(with_files(self.tables.values()))
 
     def to_json(self) -> dict[str, Any]:
         tables = [table.to_json() for table in self.tables.values()]

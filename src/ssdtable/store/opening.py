@@ -10,12 +10,14 @@ from ssdtable._arguments import integer
 from ssdtable._memory import check_fits
 from ssdtable._sizes import Size, parse_size
 from ssdtable.errors import SsdtableWarning, StoreExistsError
-from ssdtable.store import engines, locating
-from ssdtable.store.catalog import Catalog, file_places, with_files_at
+from ssdtable.store import engines
+from ssdtable.store.catalog import Catalog
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import storage_errors
+from ssdtable.store.history.commit import Commit
 from ssdtable.store.history.folder import Folder
-from ssdtable.store.manifest import Publication
+from ssdtable.store.manifest import Publication, file_places, with_files
+from ssdtable.store.tensors.finding import find_files
 from ssdtable.store.workspace import Settings, Workspace
 
 
@@ -58,23 +60,32 @@ def open_existing(
         pinned.enter_context(pin)
         commit.check()
         with space.transaction():
-            catalog, tables = space.catalog, commit.manifest.tables.values()
-            if name is not None and commit.manifest.needs_files:
-                catalog.move_files(folder.last_file_places(), lasting=False)
-            if init_files is not None:
-                known = catalog.file_places()
-                wanted = [with_files_at(stored, known).table for stored in tables]
-                catalog.move_files(locating.find(wanted, init_files), lasting=False)
-            if name is not None and not read_only:
-                space.check_new_files(tables)
+            _locate_files(space, commit, init_files)
             space.start(commit, pin if read_only else None)
-            if not read_only and file_places(catalog) != file_places(tables):
-                catalog.note_change()
+            recorded = file_places(commit.manifest.tables.values())
+            if not read_only and file_places(space.catalog) != recorded:
+                space.catalog.note_change()
             if read_only:
                 pinned.pop_all()
             elif name is not None:
                 # Numbers order the snapshots, and the commits that knew the last may be lost.
                 space.commit(after=space.snapshots.last_number())
+
+
+def _locate_files(space: Workspace, commit: Commit, init_files: Sequence[Path] | None) -> None:
+    """Tells the catalog where the commit's init files are, before it takes the commit."""
+    catalog, tables = space.catalog, commit.manifest.tables.values()
+    is_snapshot = space.settings.snapshot is not None
+    if is_snapshot and commit.manifest.needs_files:
+        catalog.move_files(
+            {**space.folder.last_file_places(), **catalog.file_places()}, lasting=False
+        )
+    if init_files is not None:
+        known = catalog.file_places()
+        for name, init in with_files(stored.with_files_at(known) for stored in tables):
+            catalog.move_files(find_files(name, init, init_files), lasting=False)
+    if is_snapshot and not space.settings.read_only:
+        space.find_new_files(tables)
 
 
 def is_published(folder: Folder) -> bool:

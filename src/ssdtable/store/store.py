@@ -29,7 +29,9 @@ from ssdtable.store.meta import checked_meta
 from ssdtable.store.rows import access, non_finite, overlapping
 from ssdtable.store.rows import tokens as naming
 from ssdtable.store.table import Table, check_same_shape, dtype_name, table_list
-from ssdtable.store.tensors.choosing import Paths, path_list
+from ssdtable.store.tensors.choosing import Paths
+from ssdtable.store.tensors.finding import checked_places
+from ssdtable.store.tensors.from_files import Places
 from ssdtable.store.workspace import Settings, Workspace
 
 if TYPE_CHECKING:
@@ -112,7 +114,7 @@ class Store:
         root = checked_path(path)
         read_only = bool(read_only) or opening.is_published(Folder(root))
         settings = opening.checked_settings(engine, io_memory, io_threads, keep_snapshots)
-        places = None if init_files is None else path_list("init_files", init_files)
+        places = None if init_files is None else checked_places(init_files)
         settings = replace(settings, read_only=read_only, snapshot=snapshot)
         store = cls(Workspace(root, settings, Catalog()))
         opening.open_existing(store._space, None, places)
@@ -124,7 +126,7 @@ class Store:
         root: Path,
         settings: Settings,
         preferred: Path,
-        places: Mapping[str, Path] | None = None,
+        places: Places | None = None,
     ) -> Store:
         """Opens another reader like one that is open, whose init files are at `places`."""
         store = cls(Workspace(root, settings, Catalog()))

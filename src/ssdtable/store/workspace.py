@@ -17,16 +17,16 @@ from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 
-from ssdtable.errors import InvalidValueError, StateError
+from ssdtable.errors import InitFileError, InvalidValueError, StateError
 from ssdtable.store import files
-from ssdtable.store.catalog import Catalog, with_files_at
+from ssdtable.store.catalog import Catalog
 from ssdtable.store.engines import compaction
 from ssdtable.store.engines.tuning import Tuning
 from ssdtable.store.history.commit import ROWS, Commit
 from ssdtable.store.history.folder import LOCK, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
-from ssdtable.store.manifest import Manifest, StoredTable
+from ssdtable.store.manifest import Manifest, StoredTable, with_files
 from ssdtable.store.rows.budget import IoBudget
 from ssdtable.store.rows.caches import Cache, Caches
 from ssdtable.store.rows.codec import value_sizes
@@ -34,7 +34,7 @@ from ssdtable.store.rows.init_files import InitFiles
 from ssdtable.store.rows.sketch import Sketches
 from ssdtable.store.rows.storage import Storage
 from ssdtable.store.table import check_same_shape
-from ssdtable.store.tensors.from_files import FromFiles
+from ssdtable.store.tensors.from_files import moved, placed_digest, places_of
 from ssdtable.store.transactions import Transactions
 from ssdtable.store.workers import Failure
 
@@ -211,21 +211,32 @@ class Workspace:
 
     def check_can_switch(self, manifest: Manifest, where: str) -> None:
         """Raises unless `manifest` has the tables that modules are using, and its init files."""
-        self.check_new_files(manifest.tables.values())
+        self.find_new_files(manifest.tables.values())
         for name in filter(self.in_use, self.caches.names()):
             if name not in manifest.tables:
                 raise InvalidValueError(f'{where} has no table "{name}", which a module is using')
             found, used = manifest.tables[name].table, self.catalog[name].table
             check_same_shape(found, replace(used, rows=found.rows), where)
 
-    def check_new_files(self, tables: Iterable[StoredTable]) -> None:
-        """Raises if taking these tables would make the store need files that it cannot find."""
-        known, places = {stored.table.init for stored in self.catalog}, self.catalog.file_places()
-        for stored in tables:
-            table = with_files_at(stored, places).table
-            if isinstance(table.init, FromFiles) and table.init not in known:
-                self.init_files.check(table.name, table.init)
-                known.add(table.init)
+    def find_new_files(self, tables: Iterable[StoredTable]) -> None:
+        """Raises if taking these tables would make the store need files that it cannot find.
+
+        Files that have moved are found if one of the store's own tables has the same ones.
+        """
+        if not (wanted := with_files(tables)):
+            return
+        own, places = [init for _, init in with_files(self.catalog)], self.catalog.file_places()
+        known = set(map(placed_digest, own))
+        for name, recorded in wanted:
+            if placed_digest(init := moved(recorded, places)) in known:
+                continue
+            try:
+                self.init_files.check(name, init)
+            except InitFileError:
+                if init not in own:
+                    raise
+                self.catalog.move_files(places_of(init, own[own.index(init)].paths), lasting=False)
+            known.add(placed_digest(init))
 
     def switch(self, commit: Commit, pin: Lock | None = None) -> None:
         """Discards the working state, and goes on from `commit`. A reader hands over its `pin`."""

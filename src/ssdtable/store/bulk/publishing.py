@@ -20,12 +20,19 @@ from ssdtable.store.bulk.naming import copy_tokens
 from ssdtable.store.bulk.staging import SstSequence, Staging, staged
 from ssdtable.store.engines import compaction
 from ssdtable.store.engines.properties import disk_bytes
-from ssdtable.store.manifest import Change, Origin, Publication, StoredTable, Tokens
+from ssdtable.store.manifest import (
+    Change,
+    Origin,
+    Publication,
+    StoredTable,
+    Tokens,
+    file_places,
+    with_files,
+)
 from ssdtable.store.rows import access
 from ssdtable.store.rows.codec import Codec, keys_of
 from ssdtable.store.rows.storage import Storage
 from ssdtable.store.table import Table
-from ssdtable.store.tensors.from_files import FromFiles
 from ssdtable.store.workspace import Workspace
 
 _CHUNK_BYTES = 8 * MIB
@@ -63,9 +70,8 @@ def publish(
             f"{target.folder.root} serves {list(result.dropped)}, and this store has none of them; "
             "publish to a new folder"
         )
-    for name, table in there.tables.items():
-        if isinstance(table.init, FromFiles):
-            source.init_files.check(name, table.init)
+    for name, init in with_files(there):
+        source.init_files.check(name, init)
     access.drop(target, result.dropped)
     publication, is_update = (
         publication._replace(dtype=dtype or publication.dtype),
@@ -106,7 +112,12 @@ def _compact_now_and_then(target: Workspace, publication: Publication) -> Public
 
 def _initial_rows(stored: StoredTable, published: Table) -> object:
     """Returns all that the table's initial rows depend on."""
-    return replace(published, rows=None), stored.key, stored.trained_dtype
+    return (
+        replace(published, rows=None),
+        stored.key,
+        stored.trained_dtype,
+        list(file_places([stored])),
+    )
 
 
 class _Update:

@@ -37,7 +37,6 @@ from ssdtable.errors import (
     StoreNotFoundError,
 )
 from ssdtable.store import files
-from ssdtable.store.catalog import file_places
 from ssdtable.store.engines.properties import estimated_keys
 from ssdtable.store.engines.protocol import Engine
 from ssdtable.store.history.commit import (
@@ -50,7 +49,8 @@ from ssdtable.store.history.commit import (
     damaged,
 )
 from ssdtable.store.history.locks import Lock
-from ssdtable.store.manifest import Manifest
+from ssdtable.store.manifest import Manifest, file_places
+from ssdtable.store.tensors.from_files import Places
 
 HEAD = "ssdtable.json"
 _NEXT_HEAD = "ssdtable.json.next"
@@ -122,7 +122,7 @@ class Folder:
                     raise damaged(self.root / HEAD, f"names {path}, which is missing") from None
                 raise
 
-    def last_file_places(self) -> dict[str, Path]:
+    def last_file_places(self) -> Places:
         """Returns where the last commit has its tables' files, which is later than a snapshot."""
         with suppress(OSError):
             commit, lock = self.pin_head()

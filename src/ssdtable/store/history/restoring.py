@@ -11,7 +11,6 @@ from dataclasses import replace
 from ssdtable.store.arrays import Addresses
 from ssdtable.store.bulk.naming import copy_entries, copy_tokens
 from ssdtable.store.bulk.staging import SstSequence, Staging, staged
-from ssdtable.store.catalog import with_files_at
 from ssdtable.store.engines.tuning import MIN_IO_MEMORY
 from ssdtable.store.files import has_direct_io
 from ssdtable.store.history.commit import ROWS, Commit
@@ -27,7 +26,7 @@ def restore_tables(space: Workspace, snapshot: Commit, sources: Mapping[str, str
     """`sources` maps tables here to the snapshot's, of the same shapes. The caller is in a job."""
     theirs = snapshot.manifest.tables
     with space.transaction(write=True):
-        space.check_new_files(theirs[source] for source in sources.values())
+        space.find_new_files(theirs[source] for source in sources.values())
         ours = {stored.table.name: stored.revision for stored in space.catalog}
         # A revision is a commit's id, so tables of other names may have it too.
         alike = {name for name in ours if name in theirs and ours[name] == theirs[name].revision}
@@ -50,7 +49,7 @@ def restore_tables(space: Workspace, snapshot: Commit, sources: Mapping[str, str
 def _copy(
     storage: Storage, source: StoredTable, staging: Staging, name: str, files: SstSequence
 ) -> StoredTable:
-    source = with_files_at(source, staging.space.catalog.file_places())
+    source = source.with_files_at(staging.space.catalog.file_places())
     target = staging.target(name, overwrite=True)._replace(
         table=replace(source.table, name=name),
         key=source.key,

@@ -10,16 +10,15 @@ from pathlib import Path
 from ssdtable._arguments import Progress
 from ssdtable.errors import CorruptionError, InitFileError, NotFoundError, StorageError
 from ssdtable.store import engines
-from ssdtable.store.catalog import with_files_at
 from ssdtable.store.files import PathLike, checked_path, storage_errors
 from ssdtable.store.history.commit import Commit
 from ssdtable.store.history.folder import Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
-from ssdtable.store.table import Table
-from ssdtable.store.tensors.choosing import Paths, path_list
-from ssdtable.store.tensors.finding import find_files
-from ssdtable.store.tensors.from_files import FromFiles
+from ssdtable.store.manifest import with_files
+from ssdtable.store.tensors.choosing import Paths
+from ssdtable.store.tensors.finding import checked_places, find_files
+from ssdtable.store.tensors.from_files import FromFiles, placed_digest
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def verify(
     progress: Progress | None = None,
     init_files: Paths | None = None,
 ) -> Verdict:
-    places = [] if init_files is None else path_list("init_files", init_files)
+    places = [] if init_files is None else checked_places(init_files)
     folder = Folder(checked_path(path))
     snapshots = Snapshots(folder)
     with storage_errors():
@@ -61,7 +60,7 @@ class _Reader:
         self, folder: Folder, engine: str, progress: Progress | None, places: Sequence[Path]
     ) -> None:
         self._places, self._last_places = places, folder.last_file_places()
-        self._init_problems: dict[tuple[FromFiles, tuple[Path, ...]], str | None] = {}
+        self._init_problems: dict[str, str | None] = {}  # by `placed_digest`
         self._engine = engine
         self._progress = progress
         self._results: dict[tuple[int, int, int], str | None] = {}
@@ -90,23 +89,20 @@ class _Reader:
             for file, identity in ssts.items():
                 if problem := self._results.get(identity):
                     found[file] = f"fails its checksums ({problem})"
-        tables = (
-            with_files_at(s, self._last_places).table for s in commit.manifest.tables.values()
-        )
-        of_inits = dict.fromkeys(filter(None, map(self._init_problem, tables)))
+        tables = (s.with_files_at(self._last_places) for s in commit.manifest.tables.values())
+        problems = (self._init_problem(name, init) for name, init in with_files(tables))
+        of_inits = dict.fromkeys(filter(None, problems))
         return [*(f"{file} {problem}" for file, problem in found.items()), *of_inits]
 
     @property
     def met_init_files(self) -> bool:
         return bool(self._init_problems)
 
-    def _init_problem(self, table: Table) -> str | None:
-        if not isinstance(init := table.init, FromFiles):
-            return None
-        if (key := (init, init.paths)) not in self._init_problems:
+    def _init_problem(self, name: str, init: FromFiles) -> str | None:
+        if (key := placed_digest(init)) not in self._init_problems:
             self._init_problems[key] = None
             try:
-                find_files(table.name, init, self._places)
+                find_files(name, init, self._places)
             except InitFileError as error:
                 self._init_problems[key] = str(error)
         return self._init_problems[key]

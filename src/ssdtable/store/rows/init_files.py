@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,24 +17,19 @@ from ssdtable.store import files
 from ssdtable.store.arrays import Bytes, Ids
 from ssdtable.store.engines import open_files
 from ssdtable.store.engines.tuning import Tuning
-from ssdtable.store.manifest import StoredTable
+from ssdtable.store.manifest import StoredTable, with_files
 from ssdtable.store.table import Shard
 from ssdtable.store.tensors.finding import check_files
-from ssdtable.store.tensors.from_files import FromFiles, record_of
+from ssdtable.store.tensors.from_files import FromFiles, placed_digest, record_of
 
 _EXPECTED_FILES = 16  # sets the share of descriptors; reads come sorted by file, so few are enough
-
-
-class _Open(NamedTuple):
-    paths: tuple[Path, ...]
-    rows: _core.FileRows
 
 
 class InitFiles:
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
         self._readers: dict[int, _core.FileReader] = {}  # by alignment
-        self._open: dict[FromFiles, _Open] = {}
+        self._open: dict[str, _core.FileRows] = {}  # by `placed_digest`
         self._lock = threading.Lock()
 
     @property
@@ -47,7 +40,7 @@ class InitFiles:
     def check(self, table: str, init: FromFiles) -> None:
         """Raises unless the files are the recorded ones now."""
         with self._lock:
-            self._open[init] = self._opened(table, init)
+            self._open[placed_digest(init)] = self._opened(table, init)
 
     def read(self, stored: StoredTable, ids: Ids, places: NDArray[np.intp], out: Bytes) -> int:
         """Fills in `out[places]` where the files have rows for `ids[places]`, and counts those."""
@@ -58,14 +51,14 @@ class InitFiles:
         if not ((wanted >= 0) & (wanted < init.shape[0] - shard.row_offset)).any():
             return 0
         with self._lock:
-            if not (known := self._open.get(init)) or known.paths != init.paths:
-                known = self._open[init] = self._opened(table.name, init)
+            if not (known := self._open.get(key := placed_digest(init))):
+                known = self._open[key] = self._opened(table.name, init)
         dtypes = _core.Dtype[table.dtype], _core.Dtype[stored.trained_dtype]
         offsets = shard.row_offset, shard.column_offset
         window = _core.RowWindow(table.name, *offsets, table.dim, *dtypes)
-        return known.rows.read(window, ids, places, out)
+        return known.read(window, ids, places, out)
 
-    def _opened(self, table: str, init: FromFiles) -> _Open:
+    def _opened(self, table: str, init: FromFiles) -> _core.FileRows:
         record, statuses = record_of(init), check_files(table, init)
         with files.storage_errors():
             on_each_disk = {s.st_dev: path for s, path in zip(statuses, init.paths, strict=True)}
@@ -77,7 +70,7 @@ class InitFiles:
         ]
         spans = [_core.RowSpan(part.file, part.offset, part.rows) for part in record.tensors]
         dtype = _core.Dtype[record.dtype]
-        return _Open(init.paths, _core.FileRows(reader, stamps, spans, dtype, record.dim))
+        return _core.FileRows(reader, stamps, spans, dtype, record.dim)
 
     def _reader(self, alignment: int) -> _core.FileReader:
         if alignment not in self._readers:
@@ -91,9 +84,9 @@ class InitFiles:
     def keep(self, tables: Iterable[StoredTable]) -> None:
         """Closes the files of all other tables, so that removing one frees its space."""
         if self._open:
-            wanted = {stored.table.init for stored in tables}
+            wanted = {placed_digest(init) for _, init in with_files(tables)}
             with self._lock:
-                self._open = {init: each for init, each in self._open.items() if init in wanted}
+                self._open = {key: rows for key, rows in self._open.items() if key in wanted}
 
     def close(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,10 @@ def absolute(path: PathLike) -> Path:
 def natural_order(name: object) -> list[Any]:
     """Returns a key by which part-2 comes before part-10."""
     return [int(s) if i % 2 else s for i, s in enumerate(re.split("([0-9]+)", str(name)))]
+
+
+def is_index(path: Path) -> bool:
+    return path.name.lower().endswith(_INDEX)
 
 
 def is_pattern(wanted: Wanted) -> bool:
@@ -80,6 +85,7 @@ def find_tensors(paths: Sequence[Path], wanted: Wanted) -> list[Tensor]:
         return _each_once(paths[0], everything, wanted)
     if is_pattern(wanted):
         names = sorted(_matches(wanted, {each.name for each in everything}), key=natural_order)
+        _check_no_gap(paths[0], names)
         return _each_once(paths[0], everything, names or [wanted])
     found = [
         tensor
@@ -97,6 +103,19 @@ def _matches(wanted: str | Sequence[str], names: Iterable[str | None]) -> set[st
     if wanted in known:
         return {wanted}
     return set(filter(re.compile(".*".join(map(re.escape, wanted.split("*")))).fullmatch, known))
+
+
+def _check_no_gap(where: Path, names: Sequence[str]) -> None:
+    """If names count up by one and then skip, a part is missing, and later rows would shift."""
+    steps = {}
+    for pair in pairwise(names):
+        parts = zip(*map(natural_order, pair), strict=False)
+        changes = [(old, new) for old, new in parts if old != new]
+        if len(changes) == 1 and isinstance(changes[0][0], int):
+            steps[pair] = changes[0][1] - changes[0][0]
+    if 1 in steps.values() and (gaps := [pair for pair, step in steps.items() if step > 1]):
+        problem = 'no tensor comes between "{}" and "{}", so a file may be missing'.format(*gaps[0])
+        raise bad(where, f"{problem}; if none is, give FromFiles a list of the names")
 
 
 def _only_matrix(path: Path) -> list[Tensor]:
@@ -136,7 +155,7 @@ def _tensors_at(path: Path, wanted: Wanted) -> list[Tensor]:
 def _files_at(path: Path, wanted: Wanted) -> list[Path]:
     """Of the files in a model's index, it takes only those with a wanted tensor, if any has one."""
     indexes = sorted(path.glob(f"*{_INDEX}")) if path.is_dir() else [path]
-    if indexes and indexes[0].name.lower().endswith(_INDEX):
+    if indexes and is_index(indexes[0]):
         places = headers.weight_map(indexes[0])
         names = (_matches(wanted, places) if wanted else ()) or places
         return [indexes[0].with_name(file) for file in sorted({places[name] for name in names})]

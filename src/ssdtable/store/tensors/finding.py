@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ssdtable.errors import InitFileError
-from ssdtable.store.tensors.choosing import describe
-from ssdtable.store.tensors.from_files import FromFiles, Record, record_of
+from ssdtable.store.tensors.choosing import Paths, describe, is_index, natural_order, path_list
+from ssdtable.store.tensors.from_files import FromFiles, Places, Record, places_of, record_of
 
 _ADVICE = (
     "put the original back or, if it has moved, say where with init_files= (--init-files) or "
@@ -51,38 +51,48 @@ def check_files(table: str, init: FromFiles) -> list[os.stat_result]:
     return statuses
 
 
-def find_files(table: str, init: FromFiles, places: Sequence[Path]) -> dict[str, Path]:
-    """Looks among these files and folders, and then where `init` says. Returns paths by hash."""
-    record, found = record_of(init), {}
+def checked_places(given: Paths) -> list[Path]:
+    """Checks the files and folders that a user says to look in. An index stands for its folder."""
+    places = path_list("init_files", given)
+    if absent := next((place for place in places if not os.path.exists(place)), None):  # noqa: PTH110 (Path's can raise)
+        raise InitFileError(f"there is no {absent} to look in for the files that tables start from")
+    return [place.parent if is_index(place) else place for place in places]
+
+
+def find_files(table: str, init: FromFiles, places: Sequence[Path]) -> Places:
+    """Looks for each file among these files and folders, and then where `init` says."""
+    record, found = record_of(init), list[Path]()
     for number, wanted in enumerate(record.files):
         problems = {}
         for path in _candidates(wanted.path, places):
             try:
+                if path in found:
+                    raise _MismatchError("has been taken for another of the table's files")
                 _examine(record, number, path)
             except _MismatchError as problem:
                 if path.name == wanted.path.name or list(places) == [path]:
                     problems[path] = f"{path} {problem}"
             else:
-                found[wanted.sha256] = path
+                found.append(path)
                 break
         else:
             raise InitFileError(
                 f'table "{table}" starts from {wanted.path.name}, and '
                 f"{', and '.join(problems.values())}; {_ADVICE}"
             )
-    return found
+    return places_of(init, found)
 
 
 def _candidates(recorded: Path, places: Sequence[Path]) -> Iterator[Path]:
-    """A file may have been renamed, so those of other names count too, but they come later."""
+    """A file may have been renamed, so the folders' other files count too, but they come last."""
     folders = [place for place in places if place.is_dir()]
     yield from (place for place in places if place.name == recorded.name)
     yield from (folder / recorded.name for folder in folders)
     yield from (place for place in places if place not in folders)
+    yield recorded
     for folder in folders:
         with suppress(OSError):
-            yield from sorted(folder.iterdir())
-    yield recorded
+            yield from sorted(folder.iterdir(), key=natural_order)
 
 
 def check_same_files(table: str, recorded: FromFiles, given: FromFiles) -> None:

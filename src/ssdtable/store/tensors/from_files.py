@@ -18,6 +18,7 @@ from ssdtable.store.tensors.headers import Tensor
 from ssdtable.store.tensors.problems import bad, reading
 
 _ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_PATHS = ("path", "first_path")
 _BLOCK_BYTES = 4096
 _BLOCKS = 256  # that are sampled from all of a table's tensors together
 _FEWEST_BLOCKS = 4  # that are sampled from each tensor
@@ -27,9 +28,18 @@ class File(NamedTuple):
     """What identifies one file, and where it was last seen."""
 
     path: Path
+    first_path: Path  # where it was when the table was created
     bytes: int
     header_bytes: int
     sha256: str  # of the header, and of blocks sampled from the table's tensors
+
+    @property
+    def key(self) -> tuple[str, Path]:
+        """What a move keeps. Two files that differ in few rows can have one hash."""
+        return self.sha256, self.first_path
+
+
+Places = Mapping[tuple[str, Path], Path]  # where files are, by their keys
 
 
 class Part(NamedTuple):
@@ -93,9 +103,12 @@ class FromFiles:
         dtype, dim, files, tensors = self._record = record
         self._rows = sum(part.rows for part in tensors)
         self._paths = tuple(file.path for file in files)
-        parts = [[files[t.file].bytes, files[t.file].sha256, t.offset, t.rows] for t in tensors]
-        text = json.dumps([dtype, dim, parts], separators=(",", ":"))
+        parts = [[part.file, part.offset, part.rows] for part in tensors]
+        text = json.dumps(
+            [dtype, dim, [[f.bytes, f.sha256] for f in files], parts], separators=(",", ":")
+        )
         self._digest = hashlib.sha256(text.encode()).hexdigest()
+        self._placed = "\0".join([self._digest, *map(str, self._paths)])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -132,26 +145,33 @@ def digest_of(init: FromFiles) -> str:
     return init._digest
 
 
-def places_of(init: FromFiles) -> dict[str, Path]:
-    """Returns where each file is, by its `sha256`."""
-    return {file.sha256: file.path for file in init._record.files}
+def placed_digest(init: FromFiles) -> str:
+    """Returns a value that two share only if they are equal and have the same paths."""
+    return init._placed
 
 
-def moved(init: FromFiles, places: Mapping[str, Path]) -> FromFiles:
+def places_of(init: FromFiles, paths: Sequence[Path] | None = None) -> Places:
+    """Pairs its files with these paths, or by default with their own."""
+    return dict(zip((file.key for file in init._record.files), paths or init.paths, strict=True))
+
+
+def moved(init: FromFiles, places: Places) -> FromFiles:
     """Returns it with the paths that `places` has for its files, or itself if none differs."""
     record = init._record
-    files = tuple(file._replace(path=places.get(file.sha256, file.path)) for file in record.files)
+    files = tuple(file._replace(path=places.get(file.key, file.path)) for file in record.files)
     return init if files == record.files else _of(record._replace(files=files))
 
 
 def to_json(init: FromFiles) -> dict[str, Any]:
     record = init._record
-    files = [file._asdict() | {"path": str(file.path)} for file in record.files]
+    files = [
+        file._asdict() | {key: str(getattr(file, key)) for key in _PATHS} for file in record.files
+    ]
     return record._asdict() | {"files": files, "tensors": [t._asdict() for t in record.tensors]}
 
 
 def from_json(data: Mapping[str, Any]) -> FromFiles:
-    files = tuple(File(**file | {"path": Path(file["path"])}) for file in data["files"])
+    files = tuple(File(**file | {key: Path(file[key]) for key in _PATHS}) for file in data["files"])
     return _of(Record(data["dtype"], data["dim"], files, tuple(Part(**t) for t in data["tensors"])))
 
 
@@ -185,7 +205,7 @@ def _record_of(found: Sequence[Tensor]) -> Record:
     record = Record(
         tensors[0].dtype,
         tensors[0].shape[1],
-        tuple(File(path, 0, size, "") for path, size in header_sizes.items()),
+        tuple(File(path, path, 0, size, "") for path, size in header_sizes.items()),
         tuple(Part(numbers[t.path], t.name, t.offset, t.shape[0]) for t in tensors),
     )
     return record._replace(files=tuple(_identified(record, n) for n in numbers.values()))
