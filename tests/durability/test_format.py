@@ -15,6 +15,7 @@ from tests.support.processes import ROOT
 from tests.support.stores import stored
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
+FORMAT_2 = ROOT / "tests/fixtures/format-2"
 EXPECTED = FIXTURE.with_suffix(".json")
 
 
@@ -78,6 +79,34 @@ def test_format_1_goes_on_training_from_its_step_and_state(old, engine):
         mean, square = 0.9 * state["exp_avg"] + 0.1, 0.999 * state["exp_avg_sq"] + 0.001
         change = 0.1 * (1 - 0.999**3) ** 0.5 / (1 - 0.9**3) * mean / np.sqrt(square)
         np.testing.assert_allclose(module.read([1]), before.numpy() - change, atol=1e-6)
+
+
+def test_format_2_opens_whole_once_told_where_its_files_are(path, engine):
+    old, files = shutil.copytree(FORMAT_2, path), f"{FORMAT_2}-files"
+    expected = json.loads(FORMAT_2.with_suffix(".json").read_text())
+    assert verify(old, engine, init_files=files).whole
+    with Store.open(old, engine=engine, init_files=files) as store:
+        assert contents(store) == expected["last commit"]
+        for name, init in (
+            ("split", ssdtable.FromFiles(files, "t.shard_*")),
+            ("copied", ssdtable.FromFiles(f"{files}/rows.npy")),
+        ):
+            options = {"name": name, "dtype": init.dtype, "store": store, "optimizer": None}
+            ssdtable.Embedding(*init.shape, init=init, **options).close()
+        store.restore("early")
+        assert contents(store) == expected["early"]
+
+
+def test_the_documented_hash_of_an_init_file(tmp_path):
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[1], names)
+    for number, count in enumerate((10, 200_001)):
+        np.save(tmp_path / f"{number}.npy", np.arange(count * 3, dtype="f4").reshape(-1, 3))
+    init = ssdtable.FromFiles(tmp_path)
+    Store.create(tmp_path / "store", [ssdtable.Table("t", *init.shape, init=init)]).close()
+    (manifest,) = tmp_path.glob("store/commits/*/manifest.json")
+    record = json.loads(manifest.read_text())["tables"][0]["init"]
+    assert [names["sha256"](record, n) for n in (0, 1)] == [f["sha256"] for f in record["files"]]
 
 
 @pytest.mark.parametrize("table", ["sgd", "adam é/"])

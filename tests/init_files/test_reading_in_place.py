@@ -1,6 +1,7 @@
 """A table that starts from files has their rows, wherever a row is read."""
 
 import json
+import os
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,6 +14,7 @@ from ssdtable import Constant, FromFiles, Shard, Store, Table, formats
 from ssdtable.errors import InitFileError, InvalidValueError
 from ssdtable.store import files
 from tests.support.checkpoints import DIM, PATTERN, ROWS, save_checkpoint
+from tests.support.processes import run_python
 from tests.support.stores import same_bits, stored
 
 EVERY = np.arange(ROWS)
@@ -59,6 +61,38 @@ def test_scattered_and_consecutive_rows_of_any_width(direct, count, dim, tmp_pat
             [count - 1],
         ):
             assert same_bits(store.read("t", ids), rows[ids])
+
+
+def test_a_table_of_95_gib_in_512_tensors_takes_little_memory_and_few_descriptors(folder, path):
+    folder.mkdir()
+    count, size = 625_000, 625_000 * 320
+    for number in range(128):  # the files have holes, but for their last rows
+        entries = {
+            f"shard_{4 * number + n}": {
+                "dtype": "BF16",
+                "shape": [count, 160],
+                "data_offsets": [n * size, (n + 1) * size],
+            }
+            for n in range(4)
+        }
+        with (folder / f"{number}.safetensors").open("wb") as file:
+            header = json.dumps(entries).encode()
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.seek(4 * size - 2, os.SEEK_CUR)
+            file.write(np.float32(number).tobytes()[2:])
+    code = """
+        import resource, sys
+        from ssdtable import FromFiles, Store, Table
+        from tests.support.processes import memory_mib
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        before, init = memory_mib("VmHWM"), FromFiles(sys.argv[1], "shard_*")
+        with Store.create(sys.argv[2], [Table("t", *init.shape, init.dtype, init)]) as store:
+            last = store.read("t", range(2_499_999, 320_000_000, 2_500_000))[:, -1].tolist()
+        print([last, memory_mib("VmHWM") - before])
+    """
+    last, added_mib = run_python(code, folder, path)
+    assert last == list(range(128))
+    assert added_mib < 64
 
 
 def test_shards_growth_and_padding(rows, init, path):

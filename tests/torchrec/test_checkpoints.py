@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
-from ssdtable import Store, Table
+from ssdtable import FromFiles, Store, Table
 from ssdtable import torchrec as plugin
 from ssdtable.errors import Error
 from ssdtable.torchrec.records import Records
@@ -192,23 +193,31 @@ def from_a_store(path, source):
         "column_wise" if dist.get_world_size() == 2 else None,
         on_ssd=None,
         source=source,
+        bulk_init=dist.get_world_size() == 3,
     )
     tables = r.whole_tables(model)
     plugin.close(model)
-    return tables["mean"]
+    return tables
 
 
 def test_a_run_starts_from_a_store_and_merges_back_only_its_stored_rows(ranks, tmp_path):
-    with Store.create(source := tmp_path / "source", [Table("mean", None, r.DIM)], seed=5) as store:
-        store.write("mean", [7, 300], torch.ones(2, r.DIM))
-        rows = torch.from_numpy(store.read("mean", range(r.ROWS)))
-    for size in (2, 3):
+    np.save(file := tmp_path / "a.npy", in_file := torch.randn(r.ROWS, r.DIM))
+    tables = [Table("mean", None, r.DIM), Table("weighted", r.ROWS, r.DIM, init=FromFiles(file))]
+    with Store.create(source := tmp_path / "source", tables, seed=5) as store:
+        for name in store.tables:
+            store.write(name, [7, 300], torch.ones(2, r.DIM))
+        rows = {"mean": torch.from_numpy(store.read("mean", range(r.ROWS)))}
+    rows["weighted"] = in_file.index_fill(0, torch.tensor([7, 300]), 1)
+    for size, of_files in ((2, [7, 300]), (3, list(range(r.ROWS)))):
         path = tmp_path / str(size)
-        assert torch.equal(ranks(size, from_a_store, path, source)[0], rows)
+        found = ranks(size, from_a_store, path, source)[0]
         plugin.merge(path, path / "merged")
         with Store.open(path / "merged", True) as store:
             assert stored(store, "mean")[0].tolist() == [7, 300]
-            assert torch.equal(torch.from_numpy(store.read("mean", range(r.ROWS))), rows)
+            assert stored(store, "weighted")[0].tolist() == of_files
+            for name, expected in rows.items():
+                assert torch.equal(found[name], expected)
+                assert torch.equal(torch.from_numpy(store.read(name, range(r.ROWS))), expected)
 
 
 def running_again(path):
