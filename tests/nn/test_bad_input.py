@@ -125,7 +125,7 @@ def test_a_bad_argument_makes_no_store(path, builtin, message, call):
 
 def test_what_cannot_work_says_what_to_do():
     with bag(None) as module:
-        expect(AttributeError, r"read\(ids\)", lambda: module.weight)
+        expect(AttributeError, r"sum needs every row.*weight\[ids\]", module.weight.sum)
         expect(RuntimeError, "state_dict", lambda: copy.deepcopy(module))
         expect(RuntimeError, "leave the module there", lambda: module.to("meta"))
     for call in (lambda: module(IDS[None]), module.stats, module.commit, lambda: module.read([1])):

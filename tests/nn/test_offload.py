@@ -70,18 +70,19 @@ def test_running_again_never_destroys_training(path):
 
 
 def test_what_cannot_move_stays_with_a_notice(path):
-    class Scaled(nn.Embedding):
-        pass
+    class Named(nn.Embedding):
+        name = "mine"
 
     model = nn.Sequential(
-        *(kind(9, 4) for kind in (nn.Embedding, Scaled, nn.Embedding)), nn.Linear(4, 9)
+        *(kind(9, 4) for kind in (nn.Embedding, Named, nn.Embedding)), nn.Linear(4, 9)
     )
     model[3].weight = model[0].weight
     with pytest.warns(SsdtableWarning) as notices:
         ssdtable.offload(model, path, optimizer=None)
-    assert [str(notice.message) for notice in notices] == [
+    assert sorted(str(notice.message) for notice in notices) == [
         'offload leaves "0" in memory, because its weight is tied to another layer\'s',
-        'offload leaves "1" in memory, because it is a Scaled, which may do more than look rows up',
+        'offload leaves "1" in memory, because it has a `name` of its own, which is a name that '
+        "ssdtable's modules need",
     ]
     assert list(ssdtable.store_of(model).tables) == ["2"]
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ssdtable._eager import eager
 from ssdtable.cache.device.devices import Device
-from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
-from ssdtable.runtime.batch import Batch, is_jagged
+from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained, twin_of
+from ssdtable.runtime.batch import Batch
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -67,18 +67,19 @@ class Embedding(SingleTable):
             freeze, device, dtype, **options,
         )  # fmt: skip
 
+    @classmethod
+    def tied_to(cls, module: SingleTable) -> Self:
+        """Returns a module that looks rows up in the table of another, such as a bag.
+
+        The two have one cache, one anchor and one optimizer. Closing or moving one does the same to
+        the other.
+        """
+        return twin_of(module, cls)
+
     @eager
     def forward(self, input: Tensor) -> Tensor:
         """`[*input.shape, dim]`."""
-        if is_jagged(input):
-            rows = self.forward(input.values())
-            return torch.nested.nested_tensor_from_jagged(rows, input.offsets())  # type: ignore[attr-defined]
-        ids = self._ids(input)
-        self._limit_norms(ids)
-        if self._needs_torch():
-            places, weight, options = self._as_dense(ids)
-            return self._cast(torch.nn.functional.embedding(places, weight, **options))
-        return self._cast(self._rows(ids.reshape(-1)).view(*ids.shape, self.embedding_dim))
+        return self._cast(self._lookups(self).rows(input))
 
-    def _one_row_each(self, ids: Tensor) -> Batch:
-        return Batch.of_one_bag(ids)
+    def _upcoming(self, input: Tensor, *others: Any, **named: Any) -> Batch:
+        return self._lookups(self).upcoming_rows(input)

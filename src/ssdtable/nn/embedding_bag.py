@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ssdtable import _core
-from ssdtable._arguments import one_of
 from ssdtable._eager import eager
-from ssdtable.cache.device.devices import CPU, Device
-from ssdtable.errors import InvalidValueError, UnsupportedError
-from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained
-from ssdtable.runtime.batch import Batch, is_jagged, vector, weights_for
+from ssdtable.cache.device.devices import Device
+from ssdtable.nn.lookups import checked_mode
+from ssdtable.nn.single_table import SingleTable, TableOptions, TorchArguments, pretrained, twin_of
+from ssdtable.runtime.batch import Batch
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -40,9 +38,7 @@ class EmbeddingBag(SingleTable):
         dtype: torch.dtype | str | None = None,
         **options: Unpack[TableOptions],
     ) -> None:
-        self.mode = one_of("mode", mode, ("sum", "mean", "max"))
-        if mode == "max" and scale_grad_by_freq:
-            raise InvalidValueError('scale_grad_by_freq needs mode="sum" or "mean", as in torch')
+        self.mode = checked_mode(mode, scale_grad_by_freq)
         self.include_last_offset = bool(include_last_offset)
         given = TorchArguments(
             num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq,
@@ -75,84 +71,27 @@ class EmbeddingBag(SingleTable):
             include_last_offset, padding_idx, device, dtype, **options,
         )  # fmt: skip
 
+    @classmethod
+    def tied_to(
+        cls, module: SingleTable, mode: str = "mean", include_last_offset: bool = False
+    ) -> Self:
+        """Returns a bag that pools the rows of another module's table: see `Embedding.tied_to`."""
+        bag = twin_of(module, cls)
+        bag.mode = checked_mode(mode, bag.scale_grad_by_freq)
+        bag.include_last_offset = bool(include_last_offset)
+        return bag
+
     @eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """`[bags, dim]`, from `[N]` ids with `offsets`, or from `[bags, length]` ids without."""
-        if per_sample_weights is not None and self.mode != "sum":
-            raise UnsupportedError(f'per_sample_weights needs mode="sum", not {self.mode!r}')
-        closed = self.include_last_offset
-        if is_jagged(input):
-            input, offsets, closed = input.values(), input.offsets(), True  # type: ignore[attr-defined]
-            if per_sample_weights is not None and is_jagged(per_sample_weights):
-                per_sample_weights = per_sample_weights.values()
-        ids = self._ids(input)
-        weights = weights_for(ids, per_sample_weights)
-        if ids.dim() == 1 and offsets is not None:
-            batch = Batch(ids, vector("offsets", offsets), closed, weights)
-        elif ids.dim() == 2 and offsets is None:
-            length = ids.shape[1] or torch.zeros(len(ids), dtype=torch.int64, device="cpu")
-            batch = Batch(ids.reshape(-1), length, False, weights)
-        else:
-            raise InvalidValueError(
-                f"input has shape {tuple(ids.shape)}, {'without' if offsets is None else 'with'} "
-                "offsets; give 1-D input with offsets, or 2-D input without"
-            )
-        if self._needs_torch() or self.max_norm is not None or self.padding_idx is not None:
-            starts = torch.from_numpy(batch.arrays()[1])
-            _core.check_offsets(starts.numpy(), len(batch.ids), batch.closed)
-            self._limit_norms(batch.ids)
-            if self._needs_torch():
-                return self._cast(self._pool_in_torch(batch, starts))
-            if self.padding_idx is not None:
-                batch = self._without(self.padding_idx, batch, starts)
-        return self._cast(self._look_up(batch))
-
-    def _one_row_each(self, ids: Tensor) -> Batch:
-        return Batch(ids, 1, False)
-
-    def _needs_torch(self) -> bool:
-        return self.mode == "max" or super()._needs_torch()
+        lookups, closed = self._lookups(self), self.include_last_offset
+        return self._cast(lookups.bags(input, offsets, per_sample_weights, self.mode, closed))
 
     def _upcoming(self, input: Tensor, offsets: Any = None, *others: Any, **named: Any) -> Batch:
-        batch = super()._upcoming(input)
-        # A GPU must check offsets that are there, and does so in advance if it is given them.
-        if batch.ids.is_cpu or not self._groups.place.side or self.device == CPU:
-            return batch
-        if not _may_be_offsets_on_a_gpu(offsets):
-            return batch
-        return Batch(batch.ids, offsets, self.include_last_offset)
-
-    def _pool_in_torch(self, batch: Batch, offsets: Tensor) -> Tensor:
-        if len(batch.ids) == 0:  # torch cannot take a weight with no rows
-            return self._look_up(batch)
-        places, weight, options = self._as_dense(batch.ids)
-        starts = offsets[:-1] if batch.closed else offsets
-        return torch.nn.functional.embedding_bag(
-            places,
-            weight,
-            self._groups.bring(starts),
-            mode=self.mode,
-            per_sample_weights=None if batch.weights is None else self._groups.bring(batch.weights),
-            **options,
-        )
+        lookups = self._lookups(self)
+        return lookups.upcoming_bags(input, offsets, self.mode, self.include_last_offset)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
-
-    def _without(self, padding_id: int, batch: Batch, offsets: Tensor) -> Batch:
-        kept, weights = batch.ids != padding_id, batch.weights
-        kept_before = torch.nn.functional.pad(kept.cumsum(0), (1, 0))
-        if weights is not None:
-            weights = self._groups.bring(weights).index_select(
-                0, self._groups.bring(kept.nonzero().view(-1))
-            )
-        return Batch(batch.ids[kept], kept_before[offsets], batch.closed, weights)
-
-
-def _may_be_offsets_on_a_gpu(value: object) -> bool:
-    """What follows the ids in a loader's batch may be anything."""
-    if not isinstance(value, Tensor) or value.is_cpu or value.is_nested:
-        return False
-    return value.dtype in (torch.int64, torch.int32) and value.dim() == 1 and len(value) > 1

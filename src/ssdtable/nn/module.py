@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ssdtable import _core, kernels
-from ssdtable._arguments import integer
+from ssdtable import kernels
 from ssdtable._eager import eager
 from ssdtable.cache import budget
 from ssdtable.cache.device.devices import CPU, Device, checked_device
@@ -25,9 +25,10 @@ from ssdtable.optim.base import rule_of
 from ssdtable.runtime.autograd import look_up
 from ssdtable.runtime.batch import Batch
 from ssdtable.runtime.features import Features
-from ssdtable.runtime.groups import Budgets, Groups
-from ssdtable.runtime.lookahead import Lookahead
+from ssdtable.runtime.groups import Groups
+from ssdtable.runtime.lookahead import Lookahead, Upcoming
 from ssdtable.runtime.placement import Placement
+from ssdtable.runtime.shared_cache import Budgets, SharedCache, whole_budgets
 from ssdtable.runtime.stats import Meter, Stats
 from ssdtable.runtime.trainer import Trainer
 from ssdtable.store import upkeep
@@ -48,6 +49,7 @@ class TableModule(torch.nn.Module):
         path: The store's folder; it is created if there is none. By default a temporary one.
         store: An open `Store`, in place of `path`. Modules that share one commit together.
         cache: The bytes for cached rows, their optimizer state and their directory; "256MiB".
+            A `SharedCache` gives several modules one budget.
         host_cache: The bytes for a second cache, in RAM between a GPU's and the disk; none.
         seed: Decides a new table's initial rows. By default the seed of an existing store, or a
             draw from torch's generator.
@@ -100,6 +102,7 @@ class TableModule(torch.nn.Module):
                 with handle.transaction():
                     self._groups = Groups(handle, features, budgets, optimizer, place)
                     self._meter = Meter(self._groups)
+            self._groups.join_shared_cache()
         except BaseException:
             if created:
                 upkeep.take_back(self.store)
@@ -138,15 +141,19 @@ class TableModule(torch.nn.Module):
         return torch.is_grad_enabled() and any(each.requires_grad for each in self._anchors())
 
     def _anchors(self) -> list[Parameter]:
-        return [anchor for anchor in self._parameters.values() if anchor is not None]
+        return self._trainer.anchors if self._trainer else []
+
+    def _anchor_names(self) -> list[str]:
+        return [f"anchor_{index}" for index in range(len(self._anchors()))]
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         # DistributedDataParallel finds what to average by asking each module alone, and has no
         # other way for a submodule to keep a parameter out.
-        if recurse or not replicas.in_a_group():
-            yield from super().named_parameters(prefix, recurse, remove_duplicate)
+        hidden = set() if recurse or not replicas.in_a_group() else set(self._anchors())
+        named = super().named_parameters(prefix, recurse, remove_duplicate)
+        return ((name, parameter) for name, parameter in named if parameter not in hidden)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad and not self.optimizer:
@@ -178,20 +185,18 @@ class TableModule(torch.nn.Module):
         By default that is the batch itself. Batches wait in memory, so the loader must not reuse
         them.
         """
-        depth = integer("depth", depth, 0, _core.MOST_ANNOUNCED // 2)
-        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
-            raise InvalidTypeError(f"loader must be iterable, not {type(loader).__name__}")
         if ids is not None and not callable(ids):
             raise InvalidTypeError(f"ids must be a function of a batch, not {type(ids).__name__}")
 
-        def upcoming(batch: _T) -> Batch:
-            inputs = ids(batch) if ids else batch
-            return self._upcoming(*_arguments(inputs))
+        def upcoming(batch: _T) -> Upcoming:
+            yield self._groups, lambda: upcoming_batch(self, ids(batch) if ids else batch)
 
-        return Lookahead(loader, depth, upcoming, self._groups)
+        return Lookahead(loader, depth, upcoming, [self._groups])
 
     def stats(self) -> Stats:
         """Returns hit rates, disk traffic, time spent waiting, and memory against each budget."""
+        if not self._groups.budgets.cache_bytes:
+            self._groups.follow_the_store()
         with self._groups.handle.transaction():
             self._groups.check()
             return self._meter.read(self._groups)
@@ -244,6 +249,9 @@ class TableModule(torch.nn.Module):
     ) -> None:
         self._groups.check()
         reference = self._groups.handle.save(self._groups.names)
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name in self._anchor_names():
+            del destination[prefix + name]
         destination[prefix + state.REFERENCE] = state.as_tensor(reference)
 
     def _request(self, saved: object) -> Request:
@@ -269,7 +277,19 @@ class TableModule(torch.nn.Module):
     ) -> None:
         if self._groups.closed:
             self._groups.check()
-        own = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
+        # torch runs the hooks and loads what a subclass has added. What it leaves is the tables'.
+        absent: list[str] = []
+        left: list[str] = []
+        anchors = {name: self._parameters[name] for name in self._anchor_names()}
+        self._parameters.update(dict.fromkeys(anchors))
+        try:
+            super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+                state_dict, prefix, local_metadata, True, absent, left, error_msgs
+            )
+        finally:
+            self._parameters.update(anchors)
+        missing_keys.extend(absent)
+        own = {key[len(prefix) :]: state_dict.get(key) for key in left}
         if state.REFERENCE in own:
             self._groups.handle.load(self._request(own[state.REFERENCE]), self._requests_to_come)
             unexpected_keys.extend(prefix + key for key in own if key != state.REFERENCE)
@@ -288,15 +308,18 @@ class TableModule(torch.nn.Module):
         # Rows keep their stored dtype, and anchors stay float32, under `.half()` and its like.
         probe = fn(torch.empty(0, dtype=self.output_dtype or torch.float32, device=self.device))
         device, self.output_dtype = checked_device(probe.device), self.output_dtype and probe.dtype
-        if device == self.device:
-            return self
-        groups = self._groups
-        with groups.handle.job():
-            groups.check()
-            groups.move(self._placement(groups.handle, device, groups.features, groups.budgets))
-            super()._apply(lambda anchor: anchor.to(device))  # type: ignore[no-untyped-call]
-            if self._trainer:
-                self._trainer.move(self._anchors())
+        groups, names = self._groups, self._anchor_names()
+        self._parameters.update(zip(names, self._anchors(), strict=True))  # a twin may have moved
+        ours = {each for anchor in self._anchors() for each in (anchor, anchor.grad)}
+        with ExitStack() as moving:
+            if moves := device != self.device:
+                moving.enter_context(groups.handle.job())
+                groups.check()
+                budgets = groups.whole_budgets
+                groups.move(self._placement(groups.handle, device, groups.features, budgets))
+            super()._apply(lambda t: t.to(device) if t in ours else fn(t), recurse)  # type: ignore[no-untyped-call]
+            if self._trainer and moves:
+                self._trainer.move([self.get_parameter(name) for name in names])
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -308,6 +331,7 @@ class TableModule(torch.nn.Module):
             )
         groups = self._groups
         groups.check()
+        groups.follow_the_store()
         return {**super().__getstate__(), "_groups": (groups.features, groups.budgets, self.device)}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -325,19 +349,28 @@ class TableModule(torch.nn.Module):
             self._meter = Meter(self._groups)
 
     def _placement(
-        self, handle: Handle, device: torch.device, features: Features, budgets: Budgets
+        self,
+        handle: Handle,
+        device: torch.device,
+        features: Features,
+        budgets: Budgets | SharedCache,
     ) -> Placement:
+        budgets = whole_budgets(budgets) if isinstance(budgets, SharedCache) else budgets
         name = self._kernels if self._kernels in kernels.available(device) else None
         size, needs = budgets.cache_bytes, features.needs(self.optimizer)
         directory = budget.choose_directory(self._directory, device != CPU, size, needs)
         return Placement(handle, device, kernels.checked_name(name, device), directory, size)
 
 
-def _arguments(inputs: object) -> Sequence[object]:
-    """A DataLoader turns tuples into lists, but a list of plain numbers is ids."""
-    if isinstance(inputs, tuple | list) and inputs and hasattr(inputs[0], "__len__"):
-        return inputs
-    return [inputs]
+def upcoming_batch(module: TableModule, inputs: Any) -> Batch:
+    """Takes the argument of `prefetch`, or a tuple or list of its arguments."""
+    # A DataLoader turns tuples into lists, but a list of plain numbers is ids.
+    several = isinstance(inputs, tuple | list) and inputs and hasattr(inputs[0], "__len__")
+    return module._upcoming(*(inputs if several else [inputs]))  # noqa: SLF001
+
+
+def groups_of(module: TableModule) -> Groups:
+    return module._groups  # noqa: SLF001
 
 
 def give_store_to(module: TableModule) -> None:

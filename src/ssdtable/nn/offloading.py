@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import torch
 from torch import nn
 
 from ssdtable._sizes import Size, parse_size
@@ -15,199 +17,193 @@ from ssdtable.cache import budget
 from ssdtable.cache.device.devices import CPU, Device, checked_device
 from ssdtable.cache.directory import HOST
 from ssdtable.errors import InvalidTypeError, InvalidValueError, SsdtableWarning
+from ssdtable.nn import building, hosts, offloaded
 from ssdtable.nn import options as keywords
-from ssdtable.nn.embedding import Embedding
-from ssdtable.nn.embedding_bag import EmbeddingBag
-from ssdtable.nn.module import TableModule, give_store_to
+from ssdtable.nn.choosing import Chosen, choose
+from ssdtable.nn.module import give_store_to
+from ssdtable.nn.offloaded import TorchModule
 from ssdtable.nn.options import Options, OptionsButPath
+from ssdtable.nn.single_table import SingleTable, note_rows_are_its_own
 from ssdtable.runtime.features import Features
+from ssdtable.runtime.shared_cache import SharedCache
 from ssdtable.store import upkeep
 from ssdtable.store.files import PathLike
-from ssdtable.store.init import Normal
+from ssdtable.store.init import Init, Normal
 from ssdtable.store.inspection import find_table, has_stored
 from ssdtable.store.store import Store
-from ssdtable.store.table import DTYPES, Table, check_same_shape
+from ssdtable.store.table import Table, check_same_shape
+from ssdtable.store.tensors.from_files import FromFiles
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Torch = nn.Embedding | nn.EmbeddingBag
 
-_SHARED = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
-_OF_BAGS = ("mode", "include_last_offset")
+
+class _Start(NamedTuple):
+    """The arguments of `offload` that say where a table's rows come from."""
+
+    inits: Mapping[str, Init]  # by table
+    overwrite: bool
+    reopen: bool
 
 
 def offload(
-    model: _Model,
+    model: _Model | Callable[[], _Model],
     path: PathLike | None = None,
     *,
     min_bytes: Size = 0,
     exclude: Collection[str] = (),
     overwrite: bool = False,
     reopen: bool = False,
+    init: Mapping[str, Init] | None = None,
     **options: Unpack[OptionsButPath],
 ) -> _Model:
-    """Replaces the model's `nn.Embedding` and `nn.EmbeddingBag` modules, commits, and returns it.
+    """Moves the model's `nn.Embedding` and `nn.EmbeddingBag` modules to SSD, and returns it.
 
-    Each becomes a table with the module's dotted name. The keywords are those of `TableModule`,
-    and `cache` and `host_cache` are for all the tables together. Make the dense optimizer
-    afterwards, from `dense_parameters(model)`.
+    Each becomes a table with the module's dotted name, and the store is committed. The keywords are
+    those of `TableModule`, and `cache` and `host_cache` are for all the tables together. Make the
+    dense optimizer afterwards, from `dense_parameters(model)`.
 
     Args:
+        model: A model, or a function that builds one. The function never allocates a large table.
         min_bytes: Smaller modules stay as they are.
-        exclude: So do those of these dotted names, such as one whose `.weight` the model reads.
+        exclude: So do the modules of these dotted names, such as one that the model reads whole.
         overwrite: Replaces a table's stored rows, which are otherwise an error.
         reopen: Goes on from a table's stored rows, and drops the module's weight.
+        init: Initial rows to use in place of some modules' weights, by dotted name.
     """
-    if not isinstance(model, nn.Module):
-        raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not callable(model):
+        raise InvalidTypeError(
+            f"model must be a torch.nn.Module, or a function that builds one, not {model!r:.60}"
+        )
+    if not isinstance(init, Mapping | None):
+        raise InvalidTypeError(f"init must be a dict by the names of modules, not {init!r}")
     if overwrite and reopen:
         raise InvalidValueError("overwrite and reopen exclude each other; choose one")
     whole: Options = {**options, "path": path}
     keywords.check(whole)
-    chosen = _choose(
-        model,
-        parse_size("min_bytes", min_bytes, 0),
-        [exclude] if isinstance(exclude, str) else exclude,
-    )
-    if not chosen:
-        return model
-    shares = {name: _divide(name, chosen, whole) for name in ("cache", "host_cache")}
-    passed_on = {k: v for k, v in options.items() if k not in (*keywords.OPENING, *shares)}
-    store, created = keywords.open_store(whole)
-    made: dict[nn.Module, TableModule] = {}
+    least, inits = parse_size("min_bytes", min_bytes, 0), init or {}
+    with ExitStack() as cleanup:
+        given: Any = model
+        if built := not isinstance(model, nn.Module):
+            given = building.Drafts(cleanup, least, options.get("seed")).build(model)
+        chosen = choose(given, least, [exclude] if isinstance(exclude, str) else exclude, inits)
+        by_table = {t: inits[m] for t, each in chosen.items() for m in each.modules if m in inits}
+        tables = _make_tables(chosen, _Start(by_table, overwrite, reopen), whole) if chosen else {}
+        weights = {
+            t: weakref.ref(c.first.weight) for t, c in chosen.items() if c.first is not given
+        }
+        result = _put_in(given, chosen, tables, in_place=built)
+        building.make_real(result)
+    if result is not given or any(each.first is given for each in chosen.values()):
+        weights.clear()  # the caller has the module itself
+        if options.get("store") is None:
+            give_store_to(result)
+    del chosen
+    _warn_if_held(weights)
+    hosts.adapt(result)
+    return result  # type: ignore[no-any-return]
+
+
+def _make_tables(
+    chosen: dict[str, Chosen], start: _Start, options: Options
+) -> dict[str, SingleTable]:
+    """Fills the store and commits it, and leaves the model as it is."""
+    modules = {name: each.first for name, each in chosen.items()}
+    budgets = _budgets(modules, options)
+    passed_on = {k: v for k, v in options.items() if k not in keywords.OPENING}
+    store, created = keywords.open_store(options)
+    made: dict[str, SingleTable] = {}
     try:
-        copied = [
-            name for name in chosen if _needs_copy(store, name, chosen[name], overwrite, reopen)
-        ]
-        for name in copied:
-            if not find_table(store, name):
-                store.add_table(_table(name, chosen[name]), seed=options.get("seed"))
-            weight = chosen[name].weight
-            store.bulk_load(name, [] if weight.is_meta else weight, overwrite=True)
-        for name, module in chosen.items():
-            own = {key: sizes[name] for key, sizes in shares.items()}
-            made[module] = _counterpart(name, module, {**passed_on, **own, "store": store})
+        filled = [name for name in modules if _needs_rows(store, name, modules[name], start)]
+        for name in filled:
+            _fill(store, name, modules[name], start.inits.get(name), options.get("seed"))
+        for name, module in modules.items():
+            own = {"store": store, "overwrite": start.overwrite, **budgets[name]}
+            if name in start.inits:
+                own["init"] = start.inits[name]
+            made[name] = _counterpart(name, module, {**passed_on, **own})
+            if name in filled:
+                note_rows_are_its_own(made[name])
         if not store.read_only:
             store.commit()
     except BaseException:
-        for replacement in made.values():
-            replacement.close(commit=False)
+        for table in made.values():
+            table.close(commit=False)
         if created:
             upkeep.take_back(store)
         if options.get("store") is None:
             store.close(commit=False)
         raise
-    if model in made and options.get("store") is None:
-        give_store_to(made[model])
+    return made
+
+
+def _put_in(
+    model: nn.Module, chosen: dict[str, Chosen], tables: dict[str, SingleTable], *, in_place: bool
+) -> Any:
+    """A plain module is replaced by another, so that whoever holds it keeps a working one."""
+    made: dict[nn.Module, nn.Module] = {}
+    for name, each in chosen.items():
+        for module in each.modules.values():
+            itself = in_place or not offloaded.is_plain(module)
+            made[module] = offloaded.convert(module, tables[name], in_place=itself)
     for parent in list(model.modules()):
         parent._modules.update({k: made[m] for k, m in parent._modules.items() if m in made})
-    return made.get(model, model)  # type: ignore[return-value]
+    return made.get(model, model)
 
 
-def store_of(model: nn.Module) -> Store:
-    """Returns the store of a model's tables, to commit or close."""
-    stores = {module.store for module in model.modules() if isinstance(module, TableModule)}
-    if len(stores) != 1:
-        raise InvalidValueError(f"the model's tables are in {len(stores)} stores, not one")
-    return stores.pop()
-
-
-def _tied(model: nn.Module) -> set[tuple[nn.Module, nn.Parameter]]:
-    """Returns the layers' parameters that share memory with a parameter of another layer."""
-    spans: dict[object, list[tuple[int, int, nn.Module, nn.Parameter]]] = {}
-    for layer in model.modules():
-        for each in layer.parameters(recurse=False):
-            if each.is_meta or nn.parameter.is_lazy(each) or each.layout != torch.strided:
-                spans.setdefault(each, []).append((0, 1, layer, each))
-            else:
-                start = int(each.storage_offset()) * each.element_size()
-                memory = each.device, each.untyped_storage().data_ptr()
-                spans.setdefault(memory, []).append((start, start + each.nbytes, layer, each))
-    tied = set()
-    for sharing in spans.values():
-        unended: list[tuple[int, int, nn.Module, nn.Parameter]] = []
-        for span in sorted(sharing, key=lambda span: span[0]):
-            unended = [other for other in unended if other[1] > span[0]]
-            if others := [
-                other[2:] for other in unended if other[2] is not span[2] and span[1] > span[0]
-            ]:
-                tied |= {span[2:], *others}
-            unended.append(span)
-    return tied
-
-
-def _choose(model: nn.Module, min_bytes: int, exclude: Collection[str]) -> dict[str, _Torch]:
-    found = {name: each for name, each in model.named_modules() if isinstance(each, _Torch)}
-    if unknown := set(exclude) - found.keys():
-        raise InvalidValueError(f'exclude names "{min(unknown)}", and the model has {list(found)}')
-    chosen, tied = {}, _tied(model)
-    for name, module in found.items():
-        if name not in exclude and module.weight.nbytes >= max(1, min_bytes):
-            if reason := _obstacle(module, (module, module.weight) in tied):
-                _notice(f'offload leaves "{name}" in memory, because {reason}')
-            else:
-                chosen[name or "weight"] = module
-    if not chosen:
-        _notice("offload found no embedding module to move, so the model is unchanged")
-    return chosen
-
-
-def _notice(message: str) -> None:
-    warnings.warn(message, SsdtableWarning, stacklevel=4)
-
-
-def _obstacle(module: _Torch, tied: bool) -> str | None:
-    if tied:
-        return "its weight is tied to another layer's"
-    if type(module) not in (nn.Embedding, nn.EmbeddingBag):
-        return f"it is a {type(module).__name__}, which may do more than look rows up"
-    hooks = [
-        getattr(module, f"_{way}{when}_hooks")
-        for way in ("forward", "backward")
-        for when in ("", "_pre")
-    ]
-    hooks += [module.weight._backward_hooks, module.weight._post_accumulate_grad_hooks]
-    if any(hooks) or "forward" in vars(module):
-        return "it has hooks, or a forward of its own"
-    if str(module.weight.dtype).removeprefix("torch.") not in DTYPES:
-        return f"its weight is of {module.weight.dtype}"
-    return None
-
-
-def _table(name: str, module: _Torch) -> Table:
-    rows, dim = module.weight.shape
-    return Table(name, rows, dim, module.weight.dtype, Normal(), zero_id=module.padding_idx)  # type: ignore[arg-type]
-
-
-def _divide(key: str, chosen: dict[str, _Torch], options: Options) -> dict[str, int]:
-    size: Any = options.get(key, keywords.CACHE if key == "cache" else None)
-    features = [Features([_table(name, module)], [0], None) for name, module in chosen.items()]
-    needs = [each.needs(options["optimizer"]) for each in features]
-    directory = HOST
-    if key == "cache":
-        devices = [_device(module, options) for module in chosen.values()]
-        on_gpu = any(checked_device(device) != CPU for device in devices)
-        directory = budget.choose_directory(
-            options.get("directory"), on_gpu, size, [*chain(*needs)]
+def _warn_if_held(weights: Mapping[str, Callable[[], object]]) -> None:
+    if any(weight() is not None for weight in weights.values()):
+        gc.collect()
+    if held := [f'"{name}"' for name, weight in weights.items() if weight() is not None]:
+        warnings.warn(
+            f"something still holds the old weight of {', '.join(held)}, such as a list of "
+            "parameters, an optimizer or the old module. Its memory is not freed, and it no longer "
+            "follows the table, so a penalty on it has no effect. Drop it, make optimizers after "
+            "offload, and use the table's weight_decay= for a penalty",
+            SsdtableWarning,
+            stacklevel=3,
         )
-    return dict(zip(chosen, budget.shares(key, size, needs, directory), strict=True))
 
 
-def _device(module: _Torch, options: Mapping[str, Any]) -> Device:
+def _table(name: str, module: TorchModule, init: Init | None = None) -> Table:
+    rows, dim = module.weight.shape
+    dtype: Any = module.weight.dtype
+    zero_id = None if isinstance(init, FromFiles) else module.padding_idx  # a file has that row too
+    return Table(name, rows, dim, dtype, init or Normal(), zero_id=zero_id)
+
+
+def _budgets(modules: dict[str, TorchModule], options: Options) -> dict[str, dict[str, Any]]:
+    """Returns each table's share of `cache` and `host_cache`, as keywords."""
+    cache = options.get("cache", keywords.CACHE)
+    if isinstance(cache, SharedCache):
+        return {name: {} for name in modules}
+    features = [Features([_table(name, module)], [0], None) for name, module in modules.items()]
+    needs = [each.needs(options["optimizer"]) for each in features]
+    on_gpu = any(checked_device(_device(module, options)) != CPU for module in modules.values())
+    directory = budget.choose_directory(options.get("directory"), on_gpu, cache, [*chain(*needs)])
+    own = budget.shares("cache", cache, needs, directory)
+    below = budget.shares("host_cache", options.get("host_cache"), needs, HOST)
+    shares = zip(modules, own, below, strict=True)
+    return {name: {"cache": cache, "host_cache": host} for name, cache, host in shares}
+
+
+def _device(module: TorchModule, options: Mapping[str, Any]) -> Device:
     given: Device = options.get("device", None if module.weight.is_meta else module.weight.device)
     return given
 
 
-def _needs_copy(store: Store, name: str, module: _Torch, overwrite: bool, reopen: bool) -> bool:
+def _needs_rows(store: Store, name: str, module: TorchModule, start: _Start) -> bool:
     if not (found := find_table(store, name)):
         return True
     check_same_shape(found, _table(name, module), f"the store at {store.path}")
-    stored = has_stored(store, name)
-    if stored and reopen:
+    stored, weight = has_stored(store, name), module.weight
+    # With no stored rows, the table's initial rows may be all that an earlier run had.
+    computed = weight.is_meta or isinstance(weight, building.Draft) or name in start.inits
+    if start.reopen and (stored or computed):
         return False
-    if stored and not overwrite:
+    if stored and not start.overwrite:
         raise InvalidValueError(
             f'table "{name}" at {store.path} has stored rows; pass reopen=True to open it and go '
             "on from them, or overwrite=True to replace them"
@@ -215,11 +211,27 @@ def _needs_copy(store: Store, name: str, module: _Torch, overwrite: bool, reopen
     return True
 
 
-def _counterpart(name: str, module: _Torch, options: dict[str, Any]) -> TableModule:
-    weight, is_bag = module.weight, isinstance(module, nn.EmbeddingBag)
-    options |= {key: getattr(module, key) for key in (*_SHARED, *(_OF_BAGS if is_bag else ()))}
+def _fill(
+    store: Store, name: str, module: TorchModule, init: Init | None, seed: int | None
+) -> None:
+    weight, table = module.weight, _table(name, module, init)
+    if init and find_table(store, name):
+        store.drop_table(name)
+    if not find_table(store, name):
+        store.add_table(table, seed=seed)
+    if init:
+        return
+    if isinstance(weight, building.Draft):
+        building.take_over(weight, store, name)
+    else:
+        store.bulk_load(name, [] if weight.is_meta else weight, overwrite=True)
+
+
+def _counterpart(name: str, module: TorchModule, options: dict[str, Any]) -> SingleTable:
+    weight = module.weight
+    options |= offloaded.arguments_of(module)
     options.setdefault("output_dtype", weight.dtype)
     options["device"] = _device(module, options)
-    kind: Callable[..., TableModule] = EmbeddingBag if is_bag else Embedding
-    made = kind(*weight.shape, name=name, dtype=weight.dtype, **options).train(module.training)
+    kind: Callable[..., SingleTable] = offloaded.kind_for(module)
+    made = kind(*weight.shape, name=name, dtype=weight.dtype, **options)
     return made if weight.requires_grad else made.requires_grad_(False)

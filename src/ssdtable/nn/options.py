@@ -14,8 +14,9 @@ from ssdtable.cache.device.devices import CPU
 from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
 from ssdtable.nn import replicas
 from ssdtable.optim.base import Optimizer
+from ssdtable.runtime import shared_cache
 from ssdtable.runtime.features import Features
-from ssdtable.runtime.groups import Budgets
+from ssdtable.runtime.shared_cache import Budgets, SharedCache, Want
 from ssdtable.store.files import PathLike
 from ssdtable.store.inspection import holds_store
 from ssdtable.store.store import Store
@@ -34,7 +35,7 @@ class OptionsButPath(_StoreOptions, total=False):
     optimizer: Optimizer | None
     store: Store | None
     read_only: bool
-    cache: Size
+    cache: Size | SharedCache
     host_cache: Size | None
     seed: int | None
     fused: bool
@@ -75,6 +76,8 @@ def check(options: Options) -> None:
     output = options.get("output_dtype")
     if output is not None and not (isinstance(output, torch.dtype) and output.is_floating_point):
         raise InvalidTypeError(f"output_dtype must be a floating torch dtype, not {output!r}")
+    if isinstance(options.get("cache"), SharedCache) and options.get("host_cache"):
+        raise InvalidValueError("with a SharedCache, give host_cache= to that and not to a module")
     store = options.get("store")
     if store is not None:
         if not isinstance(store, Store):
@@ -88,12 +91,16 @@ def check(options: Options) -> None:
         raise StateError("a read-only store cannot be trained; pass optimizer=None")
 
 
-def budgets(options: Options, features: Features, device: torch.device) -> Budgets:
+def budgets(options: Options, features: Features, device: torch.device) -> Budgets | SharedCache:
     needs, host = features.needs(options["optimizer"]), options.get("host_cache")
     cache = options.get("cache", CACHE)
-    chosen = budget.choose_directory(options.get("directory"), device != CPU, cache, needs)
+    size = shared_cache.whole_budgets(cache)[0] if isinstance(cache, SharedCache) else cache
+    chosen = budget.choose_directory(options.get("directory"), device != CPU, size, needs)
+    if isinstance(cache, SharedCache):
+        shared_cache.check_room(cache, Want(needs, chosen))
+        return cache
     return Budgets(
-        budget.divide("cache", cache, needs, device == CPU, chosen)[0],
+        budget.divide("cache", size, needs, device == CPU, chosen)[0],
         0 if host in (None, 0) else budget.divide("host_cache", host or "", needs, True)[0],
     )
 

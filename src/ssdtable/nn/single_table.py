@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ssdtable._arguments import INT64_MAX, INT64_MIN, integer, real
+from ssdtable._eager import eager
 from ssdtable._sizes import Size
 from ssdtable.cache.device.devices import Device
-from ssdtable.errors import InvalidValueError, NoWeightError
+from ssdtable.errors import InvalidTypeError, InvalidValueError, NoWeightError
+from ssdtable.nn.lookups import Lookups, Rules, checked_rules
 from ssdtable.nn.module import TableModule
 from ssdtable.nn.options import Options
-from ssdtable.runtime.batch import Batch, integers, is_jagged, on_cpu
+from ssdtable.nn.weight.owner import Owner, Replacing
+from ssdtable.nn.weight.tensor import Weight, weight_of
+from ssdtable.nn.window import Part
+from ssdtable.runtime.autograd import look_up
+from ssdtable.runtime.batch import Batch
 from ssdtable.runtime.features import Features
 from ssdtable.store.arrays import as_array
 from ssdtable.store.init import Init, Normal
@@ -24,6 +28,8 @@ from ssdtable.store.table import DTYPES, Table
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+_Module = TypeVar("_Module", bound="SingleTable")
 
 
 class TableOptions(Options, total=False):
@@ -57,17 +63,16 @@ class SingleTable(TableModule):
     Keyword arguments, beside those of `TableModule`:
         name: The table's name in the store; "weight".
         init: The distribution of a new table's rows; `Normal(0, 1)`, as in torch.
-        overwrite: Lets `from_pretrained` replace a table's stored rows and optimizer state.
+        overwrite: Lets `from_pretrained`, `torch.nn.init` and `weight.copy_` replace rows that the
+            table has stored already.
         admit_after, sketch_bytes: As for `Table`.
 
     `name` and torch's arguments are attributes too.
     """
 
+    _replacing = Replacing(False, False, False)  # for pickles that lack it
+
     def __init__(self, given: TorchArguments, mean: bool | None, options: TableOptions) -> None:
-        if given.max_norm is not None:
-            real("max_norm", given.max_norm, 0)
-            if given.norm_type != math.inf:
-                real("norm_type", given.norm_type)
         table = Table(
             options.pop("name", "weight"),
             given.num_embeddings,
@@ -80,9 +85,10 @@ class SingleTable(TableModule):
         shape = tuple(getattr(given.weight, "shape", ()))
         if given.weight is not None and shape != (table.rows, table.dim):
             raise InvalidValueError(f"the weight has shape {shape}, not {(table.rows, table.dim)}")
+        earlier = {*vars(self), *vars(torch.nn.Module()), "mode", "include_last_offset"}
         self.name = table.name
         self.embedding_dim = table.dim
-        self.padding_idx = _padding_id(given.padding_idx, table.rows)
+        self.padding_idx = checked_rules(given, table.rows).padding_idx
         self.max_norm, self.norm_type = given.max_norm, given.norm_type
         self.scale_grad_by_freq, self.sparse = given.scale_grad_by_freq, given.sparse
         overwrite = options.pop("overwrite", False)
@@ -96,6 +102,12 @@ class SingleTable(TableModule):
         )
         super().__init__(features, given.device, options)
         del self._source
+        found = (
+            given.weight is None and not self.store.read_only and has_stored(self.store, self.name)
+        )
+        seeded = options.get("seed") is not None or options.get("distributed") == "replicated"
+        self._replacing = Replacing(overwrite, found, seeded)
+        self._attributes = (*(vars(self).keys() - earlier), "_attributes")
 
     def _fill(self) -> None:
         store, (weight, overwrite) = self.store, self._source
@@ -114,61 +126,37 @@ class SingleTable(TableModule):
     def num_embeddings(self) -> int | None:
         return table_of(self.store, self.name).rows
 
-    def _one_row_each(self, ids: Tensor) -> Batch:
-        raise NotImplementedError
+    @property
+    @eager
+    def weight(self) -> Weight:
+        """The table as a tensor whose values stay in the store. It is not a Parameter.
 
-    def _rows(self, ids: Tensor) -> Tensor:
-        """`[n, dim]`. The padding row is read outside the graph, so no step or decay touches it."""
-        if self.padding_idx is None:
-            return self._look_up(self._one_row_each(ids))
-        kept = (ids != self.padding_idx).nonzero().view(-1)
-        rows = self._look_up(self._one_row_each(ids[kept]))
-        if len(kept) == len(ids):
-            return rows
-        with torch.no_grad():
-            padding = self._look_up(self._one_row_each(ids.new_tensor([self.padding_idx])))
-        return padding.expand(len(ids), -1).index_copy(0, self._groups.bring(kept), rows)
+        It can be indexed, looked up, written, initialised and, without gradients, multiplied. Any
+        other operation that needs every row raises `NoWeightError`.
+        """
+        anchors = self._anchors()
+        owner = Owner(
+            Part(self.store, self.name, owner=self),
+            self._groups,
+            self._lookups,
+            anchors[0] if anchors else None,
+            self.requires_grad_,
+            self._replacing,
+        )
+        return weight_of(owner, self.output_dtype)
 
-    def _limit_norms(self, ids: Tensor) -> None:
-        """As in torch, `max_norm` changes the rows themselves, in evaluation too."""
-        if self.max_norm is not None and not self.store.read_only:
-            self._groups.check()
-            distinct = torch.unique(ids)
-            rows = torch.from_numpy(self.store.read(self.name, distinct))
-            over = torch.linalg.vector_norm(rows, self.norm_type, 1) > self.max_norm
-            if over.any():
-                limited = rows[over].renorm(self.norm_type, 0, self.max_norm)
-                self.store.write(self.name, distinct[over], limited)
+    def reset_parameters(self) -> None:
+        """Draws new rows from `Normal(0, 1)`, as torch does. The table must be untrained."""
+        self.weight.draw("reset_parameters", Normal(), zero_id=self.padding_idx)
 
-    def _needs_torch(self) -> bool:
-        return self.scale_grad_by_freq or (self.max_norm is not None and self.store.read_only)
+    def _lookups(self, rules: Rules, *, detached: bool = False) -> Lookups:
+        look_up = self._look_up_detached if detached else self._look_up
+        return Lookups(look_up, self._groups, self.store, rules)
 
-    def _as_dense(self, ids: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """For what the kernels lack: ids, a weight of the distinct rows, and torch's keywords."""
-        distinct, places, counts = torch.unique(ids, return_inverse=True, return_counts=True)
-        weight = self._rows(distinct)
-        if self.scale_grad_by_freq and weight.requires_grad:
-            # torch's own EmbeddingBag divides by other rows' counts on the CPU.
-            divisors = self._groups.bring(counts)[:, None]
-            weight.register_hook(lambda gradient: gradient / divisors)  # type: ignore[no-untyped-call]
-        padding = [] if self.padding_idx is None else (distinct == self.padding_idx).nonzero()
-        options = {
-            "padding_idx": int(padding[0]) if len(padding) else None,
-            "max_norm": self.max_norm if self.store.read_only else None,
-            "norm_type": self.norm_type,
-        }
-        return self._groups.bring(places), weight, options
-
-    def _ids(self, input: Tensor) -> Tensor:
-        """Returns checked ids. The options that depend on their values need them on the CPU."""
-        if (ids := integers("input", input)).is_cpu:
-            return ids
-        plain = self.padding_idx is None and self.max_norm is None and not self._needs_torch()
-        return ids if plain else on_cpu(ids)
-
-    def _upcoming(self, input: Tensor, *others: Any, **named: Any) -> Batch:
-        ids = self._ids(input.values() if is_jagged(input) else input)
-        return Batch.of_one_bag(ids if self.padding_idx is None else ids[ids != self.padding_idx])
+    def _look_up_detached(self, batch: Batch) -> Tensor:
+        if batch.weights is not None:
+            batch = batch._replace(weights=self._groups.bring(batch.weights))
+        return look_up(self._groups, None, batch)
 
     def read(self, ids: Tensor | ArrayLike) -> Tensor:
         """The current rows, `[*ids.shape, dim]`, outside autograd."""
@@ -179,25 +167,44 @@ class SingleTable(TableModule):
         self._groups.check()
         self.store.write(self.name, ids, rows)
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise NoWeightError(
-                f"{type(self).__name__} has no .weight, because its rows are in a store; "
-                "use read(ids), write(ids, rows), store.scan(name), or init= for first values. "
-                f'If offload moved it, pass exclude=["{self.__dict__.get("name")}"]'
-            )
-        return super().__getattr__(name)
-
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":  # as when it is tied to another layer's, which would do nothing
-            self.__getattr__(name)
-        super().__setattr__(name, value)
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not self.weight.is_same(value):
+            raise NoWeightError(
+                f'the weight of table "{self.name}" cannot be replaced, or tied to another '
+                "layer's, because its rows are in a store; set them with weight.data.copy_(rows) "
+                "or write(ids, rows), share them with tied_to, or pass "
+                f'exclude=["{self.name}"] to offload'
+            )
 
     def extra_repr(self) -> str:
         usual = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
         given = "".join(f", {k}={getattr(self, k)}" for k in usual if getattr(self, k) != usual[k])
         rows = self._groups.features.tables[0].rows
         return f"{rows}, {self.embedding_dim}{given}, path={str(self.store.path)!r}"
+
+
+def share_table(module: SingleTable, target: torch.nn.Module) -> None:
+    """Gives `target` the module's table, with its cache, anchor and settings."""
+    vars(target).update({name: getattr(module, name) for name in module._attributes})  # noqa: SLF001
+    target._parameters.update(zip(module._anchor_names(), module._anchors(), strict=True))  # noqa: SLF001
+
+
+def twin_of(module: SingleTable, kind: type[_Module]) -> _Module:
+    if not isinstance(module, SingleTable):
+        raise InvalidTypeError(
+            f"tied_to takes an ssdtable.Embedding or EmbeddingBag, not a {type(module).__name__}"
+        )
+    twin = kind.__new__(kind)
+    torch.nn.Module.__init__(twin)
+    share_table(module, twin)
+    return twin.train(module.training)
+
+
+def note_rows_are_its_own(module: SingleTable) -> None:
+    """Says that the table's stored rows were written for this module, and not found by it."""
+    module._replacing = module._replacing._replace(found_rows=False)  # noqa: SLF001
 
 
 def pretrained(embeddings: Any, freeze: bool, options: TableOptions) -> Any:
@@ -215,11 +222,3 @@ def pretrained(embeddings: Any, freeze: bool, options: TableOptions) -> Any:
 def _dtype_for(weight: Any) -> str:
     name = str(getattr(weight, "dtype", "")).removeprefix("torch.")
     return name if name in DTYPES else "float32"
-
-
-def _padding_id(index: int | None, rows: int | None) -> int | None:
-    if index is None:
-        return None
-    if rows is None:
-        return integer("padding_idx", index, INT64_MIN, INT64_MAX)
-    return integer("padding_idx", index, -rows, rows - 1) % rows

@@ -16,6 +16,7 @@ from ssdtable.store import arrays, transfers
 from ssdtable.store.fields import Field
 from ssdtable.store.inspection import table_of
 from ssdtable.store.store import Store
+from ssdtable.store.table import float_dtype
 from ssdtable.store.transfers import Columns
 
 _PIECE_BYTES = 8 * MIB
@@ -71,7 +72,7 @@ class Window(Tensor):
         table = table_of(part.store, part.table)
         ids = range(table.rows or 0) if ids is None else ids
         spans = ids, *(columns or (() if Field(part.field, 1).row_wise else (range(table.dim),)))
-        dtype = torch.float32 if part.field else getattr(torch, table.dtype)
+        dtype = torch.float32 if part.field else getattr(torch, float_dtype(table))
         self: Window = Tensor._make_wrapper_subclass(
             cls, [len(span) for span in spans], dtype=dtype, device=CPU
         )
@@ -81,7 +82,7 @@ class Window(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _pieces(self) -> list[slice]:
-        return arrays.pieces(len(self), 16 * self.part.dim + 64, _PIECE_BYTES)
+        return arrays.pieces(len(self.spans[0]), 16 * self.part.dim + 64, _PIECE_BYTES)
 
     @property
     def _across(self) -> slice:

@@ -35,7 +35,8 @@ def look_up(groups: Groups, trainer: Trainer | None, batch: Batch) -> Tensor:
 def _save(context: Any, groups: Groups, plan: Plan, batch: Batch) -> None:
     if plan.weights is not None:
         plan = plan._replace(weights=plan.weights.clone())
-    context.groups, context.plan, context.closed = groups, plan, batch.closed
+    context.groups, context.plan = groups, plan
+    context.closed, context.pooling = batch.closed, batch.pooling
     offsets = batch.offsets if isinstance(batch.offsets, Tensor) else None
     context.length = batch.offsets if offsets is None else None
     given = (t.clone() if t is not None and t.is_inference() else t for t in (batch.ids, offsets))
@@ -50,7 +51,8 @@ def _resume(context: Any, gradient: Tensor) -> tuple[Plan, Tensor]:
     plan, context.plan = context.plan, None
     if plan is None or plan.side is not context.groups.place.side:
         ids, offsets, weights = context.saved_tensors
-        plan = context.groups.plan(Batch(ids, context.length or offsets, context.closed, weights))
+        batch = Batch(ids, context.length or offsets, context.closed, weights, context.pooling)
+        plan = context.groups.plan(batch)
     return plan, gradient.detach()
 
 

@@ -21,10 +21,12 @@ class Batch(NamedTuple):
     offsets: Tensor | int  # where each bag starts, or the length of every bag, which is not zero
     closed: bool  # whether `offsets` also has the end of the last bag
     weights: Tensor | None = None  # float32, one for each id
+    pooling: str | None = None  # "sum", "mean" or "none", in place of the module's own
 
     @classmethod
-    def of_one_bag(cls, ids: Tensor) -> "Batch":
-        return cls(ids.reshape(-1), torch.zeros(1, dtype=torch.int64, device="cpu"), False)
+    def of_one_bag(cls, ids: Tensor, pooling: str | None = None) -> "Batch":
+        start = torch.zeros(1, dtype=torch.int64, device="cpu")
+        return cls(ids.reshape(-1), start, False, None, pooling)
 
     def arrays(self) -> tuple[Ids, Ids]:
         """Returns the ids and the offsets on the host, which waits for any that are on a GPU."""

@@ -1,7 +1,7 @@
 """How a batch's features map to tables, and to the output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from ssdtable.cache import budget
@@ -22,6 +22,13 @@ class Features:
     def __post_init__(self) -> None:
         if len(self.tables) > _MOST_TABLES:
             raise InvalidValueError(f"a module has at most {_MOST_TABLES} tables")
+
+    def pooled_by(self, pooling: str | None) -> "Features":
+        """Takes a batch's `pooling`."""
+        if pooling is None:
+            return self
+        means = None if pooling == "none" else [pooling == "mean"] * len(self.tables)
+        return replace(self, means=means)
 
     def by_width(self) -> list[list[int]]:
         groups: dict[tuple[int, str], list[int]] = {}

@@ -19,20 +19,17 @@ from ssdtable.kernels.non_finite import NonFiniteUpdates
 from ssdtable.kernels.plans import Lookup
 from ssdtable.kernels.reference import ReferenceKernels
 from ssdtable.optim.base import Optimizer, state_fields
+from ssdtable.runtime import shared_cache
 from ssdtable.runtime.batch import Batch
 from ssdtable.runtime.features import Features
 from ssdtable.runtime.placement import Placement
 from ssdtable.runtime.planning import planner_for
 from ssdtable.runtime.planning.protocol import Draft, Planner
+from ssdtable.runtime.shared_cache import NO_SHARE, Budgets, SharedCache, Want
 from ssdtable.store.arrays import Indices
 from ssdtable.store.fields import Layout
 from ssdtable.store.handle import Handle
 from ssdtable.store.table import QUANTIZED, Table
-
-
-class Budgets(NamedTuple):
-    cache_bytes: int
-    host_cache_bytes: int  # or zero
 
 
 class Plan(NamedTuple):
@@ -61,14 +58,15 @@ class Groups:
         self,
         handle: Handle,
         features: Features,
-        budgets: Budgets,
+        budgets: Budgets | SharedCache,
         optimizer: Optimizer | None,
         place: Placement,
     ) -> None:
         self.handle = handle
         self.features = features
         self.names = [table.name for table in features.tables]
-        self.budgets = budgets
+        self.budgets = budgets if isinstance(budgets, Budgets) else NO_SHARE
+        self._shared = None if isinstance(budgets, Budgets) else budgets
         self.place = place
         with place.allocating():
             self.non_finite = NonFiniteUpdates(features.by_width(), place.device)
@@ -76,8 +74,8 @@ class Groups:
         self.closed = False
         self._optimizer = optimizer
         self._columns = features.columns
-        self._planner: Planner = planner_for([], None)
-        self._version = -1  # of the store, when the planner was made
+        self._planners: dict[str | None, Planner] = {}  # by a batch's `pooling`
+        self._version = -1  # of the store, when the caches were last fitted to its tables
         self._withdrawn = False
         for members, slots in zip(features.by_width(), self._slots(place), strict=True):
             names, dim = [self.names[i] for i in members], features.tables[members[0]].dim
@@ -92,10 +90,32 @@ class Groups:
         """Returns the tables as the store has them now, since one may have grown."""
         return list(map(self.handle.table, self.names))
 
+    def _want(self, place: Placement) -> Want:
+        features = replace(self.features, tables=self.tables())
+        return Want(features.needs(self._optimizer), place.directory)
+
+    @property
+    def whole_budgets(self) -> Budgets:
+        """The budgets that the user gave, which may be for other modules too."""
+        return shared_cache.whole_budgets(self._shared) if self._shared else self.budgets
+
+    def join_shared_cache(self) -> None:
+        """Follows the making of the groups, and any move."""
+        if self._shared:
+            shared_cache.join(self._shared, self, self._want(self.place))
+
+    def give_up_share(self) -> None:
+        if self.handle.is_open and not self.closed and self.budgets != NO_SHARE:
+            with self.handle.transaction(), self.place.allocating():
+                self.budgets, self._version = NO_SHARE, -1
+                self._resize()
+
     def _slots(self, place: Placement) -> list[tuple[int, int]]:
         """Returns the number of slots in each group's top tier, and in its host tier."""
-        needs = replace(self.features, tables=self.tables()).needs(self._optimizer)
+        needs = self._want(place).needs
         cache, host = self.budgets
+        if not cache:
+            return [(need.slots(0), 0) for need in needs]
         own = budget.divide("cache", cache, needs, place.device == CPU, place.directory)[1]
         below = budget.divide("host_cache", host, needs, True)[1] if host else [0] * len(own)
         return list(zip(own, below, strict=True))
@@ -105,19 +125,40 @@ class Groups:
         state_floats = sum(field.count for field in state_fields(self._optimizer, shape.dim))
         return place.room(slots, shape, state_floats, len(members))
 
-    def _follow_the_store(self) -> None:
-        with self.handle.transaction(), self.place.allocating():
-            self._enter()
-            features = replace(self.features, tables=self.tables())
-            layouts = [features.layout(group.members) for group in self.all]
-            self._planner = planner_for(layouts, self.place.side)
-            for group, slots in zip(self.all, self._slots(self.place), strict=True):
-                if slots != group.cache.slots:
-                    group.cache.move(self._room(group.members, slots, self.place))
-            self._version = self.handle.version
+    def _resize(self) -> None:
+        for group, slots in zip(self.all, self._slots(self.place), strict=True):
+            if slots != group.cache.slots:
+                group.cache.move(self._room(group.members, slots, self.place))
+
+    def follow_the_store(self) -> None:
+        """Fits the caches to the tables as they are now, and to the module's share of a budget."""
+        if self._version != self.handle.version:
+            with self.handle.transaction(), self.place.allocating():
+                self._enter()
+                if self._shared:
+                    self.budgets = shared_cache.share_of(self._shared, self)
+                self._resize()
+                self._planners, self._version = {}, self.handle.version
+
+    def _planner(self, pooling: str | None) -> Planner:
+        self.follow_the_store()
+        if not (planner := self._planners.get(pooling)):
+            with self.handle.transaction(), self.place.allocating():
+                self._enter()
+                features = replace(self.features, tables=self.tables()).pooled_by(pooling)
+                layouts = [features.layout(group.members) for group in self.all]
+                planner = self._planners[pooling] = planner_for(layouts, self.place.side)
+        return planner
+
+    def _forget_drafts(self) -> None:
+        for planner in list(self._planners.values()):
+            planner.forget()
 
     def move(self, place: Placement) -> None:
         """Moves every group to another device or, if that has no room, none."""
+        if self._shared:
+            shared_cache.check_room(self._shared, self._want(place), self)
+            self.give_up_share()
         with self.handle.transaction():
             self._enter()
             synchronize(self.place.device)  # torch moves the anchors' gradients on this stream
@@ -130,6 +171,7 @@ class Groups:
                 for group, room in zip(self.all, rooms, strict=True):
                     group.cache.move(room)
                 self.place, self.non_finite, self._version = place, non_finite, -1
+        self.join_shared_cache()
 
     def check(self, *, write: bool = False) -> None:
         """Raises unless the module and its store can be used. It needs no transaction."""
@@ -149,13 +191,12 @@ class Groups:
                 group.cache.top.directory.withdraw_announcements()
 
     def _draft(self, batch: Batch, upcoming: bool) -> Draft:
-        if self._version != self.handle.version:
-            self._follow_the_store()
+        planner = self._planner(batch.pooling)
         if not self.place.side:
-            return self._planner.draft(batch)
+            return planner.draft(batch)
         with self.handle.transaction():
             self._enter()
-            draft = self._planner.draft(batch, upcoming=upcoming)
+            draft = planner.draft(batch, upcoming=upcoming)
             for group, rows in zip(self.all, draft.rows, strict=True):
                 group.cache.start_search(rows)
         return draft
@@ -249,12 +290,12 @@ class Groups:
     def withdraw_announcements(self) -> None:
         """Leaves the work to the next call, since a finalizer may call this on any thread."""
         self._withdrawn = True
-        self._planner.forget()
+        self._forget_drafts()
 
     def close(self) -> None:
         """Hands dirty rows to the store if it can take them, and frees the caches."""
         with self.handle.transaction(checked=False), ExitStack() as each_in_turn:
             groups, self.all, self.closed = self.all, [], True
-            self._planner.forget()
+            self._forget_drafts()
             for group in groups if self.handle.is_open else ():
                 each_in_turn.callback(self.handle.detach, group.cache)

@@ -121,6 +121,44 @@ class Store:
         return store
 
     @classmethod
+    def open_or_create(
+        cls,
+        path: PathLike,
+        tables: Iterable[Table] = (),
+        seed: int = 0,
+        *,
+        engine: str | None = None,
+        io_memory: Size = IO_MEMORY,
+        io_threads: int = IO_THREADS,
+        keep_snapshots: int | None = None,
+    ) -> Store:
+        """Opens the store at `path`, or makes one if there is none, so a script can run again.
+
+        It adds those of `tables` that the store lacks, and checks the shapes of the others. `seed`
+        is for a new store. The other arguments are as for `open`.
+        """
+        root, wanted = checked_path(path), table_list(tables)
+        settings: dict[str, Any] = {
+            "engine": engine,
+            "io_memory": io_memory,
+            "io_threads": io_threads,
+            "keep_snapshots": keep_snapshots,
+        }
+        with storage_errors():
+            exists = Folder(root).holds_store()
+        if not exists:
+            return cls.create(root, wanted, seed, **settings)
+        with ExitStack() as on_error:
+            store = on_error.enter_context(cls.open(root, **settings))
+            for table in wanted:
+                if stored := store._space.catalog.get(table.name):
+                    check_same_shape(stored.table, table, f"the store at {root}")
+                else:
+                    store.add_table(table)
+            on_error.pop_all()
+        return store
+
+    @classmethod
     def _open(
         cls,
         root: Path,

@@ -3,12 +3,16 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ssdtable.store import files
 from ssdtable.store.engines import compaction
 from ssdtable.store.history.folder import Folder
 from ssdtable.store.history.snapshots import Snapshots
+from ssdtable.store.init import Init
+from ssdtable.store.inspection import has_stored
 from ssdtable.store.rows import access
 from ssdtable.store.store import Store, workspace_of
 
@@ -50,6 +54,34 @@ def reset_state(store: Store, names: list[str]) -> None:
             space.caches.forget(names)
             for name in names:
                 space.catalog.put(space.catalog[name].without_state())
+
+
+class InitialRows(NamedTuple):
+    """All that decides the rows of a table that were never written."""
+
+    init: Init
+    key: int
+    zero_id: int | None
+
+
+def initial_rows(store: Store, name: str) -> InitialRows:
+    stored = workspace_of(store).catalog[name]
+    return InitialRows(stored.table.init, stored.key, stored.table.zero_id)
+
+
+def start_over(store: Store, name: str, rows: InitialRows) -> None:
+    """Discards a table's stored rows and optimizer state, and gives it other initial rows."""
+    space = workspace_of(store)
+    with space.transactions.job(write=True):
+        table = replace(space.catalog[name].table, init=rows.init, zero_id=rows.zero_id)
+        if has_stored(store, name):
+            store.bulk_load(name, [], overwrite=True)
+        with space.transaction(write=True), space.changing():
+            for cache in space.caches.holding([name]):
+                cache.settle()
+            space.caches.forget([name])
+            stored = space.catalog[name].without_state()
+            space.catalog.put(stored._replace(table=table, key=rows.key, copied_from=None))
 
 
 def settle(store: Store) -> None:

@@ -1,0 +1,1 @@
+"""A module's `.weight`: a tensor whose values stay in the store."""
