@@ -145,3 +145,9 @@ def test_repr_and_weight(path):
         )
         with pytest.raises(AttributeError, match=r"write\(ids, rows\)"):
             bag.weight = torch.nn.Parameter(torch.ones(ROWS, DIM))
+
+
+def test_a_jagged_input_keeps_its_longest_length():
+    ids = torch.nested.nested_tensor([torch.arange(2), torch.arange(5)], layout=torch.jagged)
+    with ssdtable.Embedding(ROWS, DIM, optimizer=None) as ours:
+        assert ours(ids).to_padded_tensor(0).shape == (2, 5, DIM)

@@ -1,12 +1,14 @@
 import copy
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import ssdtable
-from ssdtable.errors import SsdtableWarning
+from ssdtable.errors import NoWeightError, SsdtableWarning
 from ssdtable.optim import Adagrad
+from ssdtable.store.inspection import has_stored
 
 IDS = torch.tensor([[1, 2, 0], [2, 7, 7]])
 
@@ -115,3 +117,184 @@ def test_a_failure_leaves_the_model_and_no_store(path):
     with pytest.raises(ValueError, match='row 5 of table "frozen" has nan'):
         offloaded(path, model)
     assert (model._modules, path.exists()) == (before, False)
+
+
+class Scaled(nn.Embedding):
+    """It has all that a subclass can add: a buffer, a parameter, a child and an attribute."""
+
+    def __init__(self, rows, dim):
+        super().__init__(rows, dim, padding_idx=0)
+        self.register_buffer("scale", torch.tensor(3.0))
+        self.shift = nn.Parameter(torch.ones(dim))
+        self.norm = nn.LayerNorm(dim)
+        self.offset = 1
+
+    def forward(self, ids):
+        rows = super().forward(ids) + nn.functional.embedding(ids + self.offset, self.weight)
+        return self.norm(rows * self.scale.to(self.weight.dtype)) * self.shift
+
+
+class Elaborate(nn.Module):
+    def __init__(self, rows=9):
+        super().__init__()
+        torch.manual_seed(0)
+        self.scaled = Scaled(rows, 8)
+        self.items = nn.Embedding(rows, 8, padding_idx=2)
+        self.items.register_forward_pre_hook(lambda _, given: given[0] + 1)
+        self.doubling = self.items.register_forward_hook(lambda module, given, out: out * 2)
+        self.history = nn.EmbeddingBag(rows, 8, mode="sum", _weight=self.items.weight.detach())
+        self.history.weight = self.items.weight
+
+    def forward(self, ids):
+        return ((self.scaled(ids) * self.items(ids)).sum(1) * self.history(ids)).sin().sum()
+
+
+def small(model, path=None, **options):
+    return ssdtable.offload(model, path, **{"optimizer": ssdtable.optim.SGD(0.01), **options})
+
+
+def test_subclasses_hooks_and_tied_modules_train_as_before(path):
+    theirs, ours = Elaborate(), small(Elaborate(), path)
+    assert list(ssdtable.store_of(ours).tables) == ["scaled", "items"]
+    assert isinstance(ours.scaled, Scaled) is isinstance(ours.history, nn.EmbeddingBag) is True
+    assert (ours.history.weight is ours.items.weight, ours.history.padding_idx) == (True, None)
+    reference = torch.optim.SGD(theirs.parameters(), 0.01)
+    dense = torch.optim.SGD(ssdtable.dense_parameters(ours), 0.01)
+    assert len(dense.param_groups[0]["params"]) == 3
+    for _ in range(2):
+        found = [step(ours, dense, ours.items.optimizer) for _ in range(2)]
+        assert found == pytest.approx([step(theirs, reference) for _ in range(2)], 1e-3)
+        ours.doubling.remove(), theirs.doubling.remove()
+    ssdtable.store_of(ours).close()
+
+
+def test_what_a_subclass_adds_is_saved_loaded_cast_and_pickled(path):
+    theirs, ours = Elaborate(), small(Elaborate(), path)
+    saved, first = copy.deepcopy(ours.state_dict()), ours(IDS).item()
+    assert {key.replace("snapshot", "weight") for key in saved} == set(theirs.state_dict())
+    for state in (saved, theirs.state_dict()):
+        step(ours, torch.optim.SGD(ssdtable.dense_parameters(ours), 0.1), ours.items.optimizer)
+        ours.scaled.scale += 1
+        ours.load_state_dict(state)
+        assert ours(IDS).item() == first
+    assert ours.load_state_dict({"scaled.other": IDS}, strict=False).unexpected_keys == [
+        "scaled.other"
+    ]
+    assert ours.bfloat16().scaled(IDS).dtype == ours.scaled.shift.dtype == torch.bfloat16
+    assert ours.scaled.anchor_0.dtype == torch.float32
+    ssdtable.store_of(ours).close()
+    served = small(Elaborate(), path, optimizer=None, reopen=True, read_only=True).scaled
+    for again in (pickle.loads(pickle.dumps(served)), copy.deepcopy(served)):
+        assert isinstance(again, Scaled)
+        assert torch.equal(again(IDS), theirs.scaled(IDS))
+
+
+def test_init_code_that_asks_for_torchs_class_finds_the_table():
+    model = small(nn.Sequential(nn.Embedding(9, 4)))
+    model.apply(lambda each: isinstance(each, nn.Embedding) and nn.init.ones_(each.weight))
+    assert model(IDS).eq(1).all()
+    assert not has_stored(ssdtable.store_of(model), "0")
+    with pytest.warns(SsdtableWarning, match="found no embedding module"):
+        small(model)
+
+
+def test_a_computed_weight_stays():
+    model = nn.Sequential(
+        nn.utils.parametrizations.weight_norm(nn.Embedding(9, 4)), nn.Embedding(9, 4)
+    )
+    with pytest.warns(SsdtableWarning, match='"0" in memory, because its weight is computed'):
+        assert list(ssdtable.store_of(small(model)).tables) == ["1"]
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda m: [m.words.weight],
+        lambda m: torch.optim.SGD(m.words.parameters()),
+        lambda m: m.words,
+    ],
+)
+def test_a_weight_that_is_still_held_is_named(hold):
+    model = Model()
+    held = hold(model)
+    with pytest.warns(SsdtableWarning, match='still holds the old weight of "words", such as'):
+        offloaded(None, model)
+    assert held is not None
+
+
+class Huge(nn.Module):
+    def __init__(self, rows=10**12):
+        super().__init__()
+        self.users = nn.Embedding(rows, 8, padding_idx=0)
+        self.items = nn.EmbeddingBag(rows, 8)
+        self.kinds = nn.Embedding(10, 8)
+        nn.init.uniform_(self.items.weight, 5, 6)
+        self.items.weight.data[7] = 1
+        self.first = self.users.weight.data[1].clone()
+        nn.functional.normalize(self.kinds.weight.data, out=self.kinds.weight.data)
+        self.users.weight.requires_grad = False
+        self.to("cpu")
+
+    def forward(self, ids):
+        return (self.users(ids).sum(1) * self.items(ids) + self.kinds(ids).sum(1)).sum()
+
+
+def test_a_function_builds_a_model_that_would_fit_no_memory(path):
+    model = small(Huge, path)
+    store, ids = ssdtable.store_of(model), torch.tensor([0, 1, 7, 10**12 - 1])
+    assert [has_stored(store, name) for name in ("items", "kinds")] == [True, True]
+    assert model.items.read(ids).floor().mean(1).tolist() == [5, 5, 1, 5]
+    assert model.users.read(ids).any(1).tolist() == [False, True, True, True]
+    assert torch.equal(model.users.read(1), model.first)
+    torch.testing.assert_close(model.kinds.read(range(10)).norm(dim=1), torch.ones(10))
+    assert [model.users.weight.requires_grad, model.items.weight.requires_grad] == [False, True]
+    first, trained = step(model, model.items.optimizer), model(IDS).item()
+    store.close()
+    assert first != trained
+    with pytest.raises(ValueError, match="reopen=True"):
+        small(Huge, path)
+    for options in ({}, {"optimizer": None, "read_only": True}):
+        model = small(Huge, path, reopen=True, **options)
+        assert model(IDS).item() == trained
+        ssdtable.store_of(model).close()
+
+
+def test_a_built_model_follows_torchs_seed_and_its_own_casts():
+    def rows(seed):
+        torch.manual_seed(seed)
+        return small(lambda: Huge().half()).users(IDS)
+
+    assert rows(0).dtype == torch.float16
+    assert rows(0).tolist() == rows(0).tolist() != rows(1).tolist()
+    torch.manual_seed(0)
+    theirs = Huge(50)
+    torch.manual_seed(0)
+    assert small(lambda: Huge(50))(IDS).item() == pytest.approx(theirs(IDS).item())
+
+
+def test_a_built_table_that_must_stay_is_made_in_memory():
+    def build():
+        model = nn.Sequential(*(nn.Embedding(2**17, 8) for _ in range(3)), nn.Linear(8, 2**17))
+        model[3].weight = nn.init.constant_(model[0].weight, 2)
+        return model
+
+    with pytest.warns(SsdtableWarning, match='"0" in memory, because its weight is tied'):
+        model = small(build, exclude=["1"])
+    assert list(ssdtable.store_of(model).tables) == ["2"]
+    assert (model[3].weight is model[0].weight, model[0].weight.mean().item()) == (True, 2)
+    assert (type(model[1].weight), round(model[1].weight.std().item(), 1)) == (nn.Parameter, 1)
+
+
+def test_a_function_that_fails_leaves_no_store(path):
+    with pytest.raises(NoWeightError, match="norm needs every row"):
+        small(lambda: nn.Embedding(10**9, 8).weight.norm(), path)
+    with pytest.raises(TypeError, match=r"must return a torch\.nn\.Module, not int"):
+        small(lambda: 3, path)
+    with pytest.raises(ValueError, match='init names "x"'):
+        small(Huge, path, init={"x": ssdtable.Constant()})
+    assert not path.exists()
+
+
+def test_init_takes_the_place_of_a_weight():
+    model = small(Elaborate(), init={"history": ssdtable.Constant(4)})
+    assert model.items.read([1, 2]).mean(1).tolist() == [4, 0]

@@ -249,7 +249,7 @@ class TableModule(torch.nn.Module):
     ) -> None:
         self._groups.check()
         reference = self._groups.handle.save(self._groups.names)
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._anchor_names():
             del destination[prefix + name]
         destination[prefix + state.REFERENCE] = state.as_tensor(reference)
@@ -283,7 +283,7 @@ class TableModule(torch.nn.Module):
         anchors = {name: self._parameters[name] for name in self._anchor_names()}
         self._parameters.update(dict.fromkeys(anchors))
         try:
-            super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, True, absent, left, error_msgs
             )
         finally:

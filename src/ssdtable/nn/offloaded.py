@@ -51,12 +51,13 @@ def is_plain(module: TorchModule) -> bool:
 
 def convert(module: TorchModule, table: SingleTable, *, in_place: bool) -> SingleTable:
     """Returns the module, or a copy of it, with the rows of `table` in place of its weight."""
-    kind, arguments, state = _class_for(type(module)), arguments_of(module), vars(module)
+    arguments, state = arguments_of(module), vars(module)
+    theirs: type = type(module)
     made: Any = module
     if in_place:
-        made.__class__ = kind
+        made.__class__ = _class_for(theirs)
     else:
-        made = _blank(type(module))
+        made = _blank(theirs)
         vars(made).update(
             {k: v.copy() if isinstance(v, dict | set) else v for k, v in state.items()}
         )
@@ -68,7 +69,7 @@ def convert(module: TorchModule, table: SingleTable, *, in_place: bool) -> Singl
 
 
 @cache
-def _class_for(theirs: type[nn.Module]) -> type[SingleTable]:
+def _class_for(theirs: type) -> type[SingleTable]:
     def reduce(self: SingleTable, protocol: int) -> tuple[Any, ...]:
         return _blank, (theirs,), self.__getstate__()
 
@@ -83,6 +84,6 @@ def _class_for(theirs: type[nn.Module]) -> type[SingleTable]:
     return type(theirs)(theirs.__name__, bases, {"__reduce_ex__": reduce, "__module__": __name__})  # type: ignore[misc, no-any-return]
 
 
-def _blank(theirs: type[nn.Module]) -> SingleTable:
+def _blank(theirs: type) -> SingleTable:
     """Pickles name this function, since the class that it makes has no name to import."""
     return object.__new__(_class_for(theirs))

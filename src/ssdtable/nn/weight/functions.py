@@ -81,7 +81,7 @@ def _picked(weight: Weight, index: Tensor) -> Tensor:
 def _index_select(input: Tensor, dim: int, index: Tensor, **others: Any) -> Any:
     if others or dim not in (0, -2) or not _is_weight(input, _UPRIGHT):
         return NotImplemented
-    return input.gather(_picked(input, index))
+    return input.rows_at(_picked(input, index))
 
 
 def _change_rows(name: str, self: Tensor, dim: int, index: Tensor, *more: Any, **named: Any) -> Any:

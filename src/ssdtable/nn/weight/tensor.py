@@ -119,7 +119,7 @@ class Weight(Window):
             f"which is on SSD; {ways_on}"
         ) from None
 
-    def gather(self, ids: Tensor) -> Tensor:
+    def rows_at(self, ids: Tensor) -> Tensor:
         """Returns its columns of those rows of the table, in the graph unless it is detached."""
         view = self.seen
         if view.detached:
@@ -151,13 +151,13 @@ class Weight(Window):
             out[piece] = block
         return self.seen.shown(out)
 
-    def _values(self, operation: str) -> Tensor:
+    def in_memory(self, operation: str) -> Tensor:
         if not (self.seen.cut and self.is_small):
             self.refuse(operation)
-        return self.seen.shown(self.gather(views.ids_in(self.spans[ROWS])))
+        return self.seen.shown(self.rows_at(views.ids_in(self.spans[ROWS])))
 
     def _copy(self, operation: str) -> Tensor:
-        return self.detach()._values(operation).cpu()
+        return self.detach().in_memory(operation).cpu()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._copy("numpy").numpy()
@@ -220,7 +220,7 @@ class Weight(Window):
         self.refuse("Parameter")
 
     @property
-    def grad(self) -> None:  # type: ignore[override]
+    def grad(self) -> None:
         if self.trains and self.owner.anchor is not None and self.owner.anchor.grad is not None:
             self.refuse(".grad", "the module's anchor_0.grad is the norm of its gradient")
 
@@ -246,8 +246,8 @@ class Weight(Window):
             all_rows = len(parts) > 1 and narrowed.spans[ROWS] == view.spans[ROWS]
             return type(self)(self.owner, narrowed._replace(cut=view.cut) if all_rows else narrowed)
         if view.axes != (ROWS, COLUMNS) or not views.picks_rows(parts[0]):
-            return self._values("this indexing")[index]
-        rows = self.gather(view.ids(parts[0]))
+            return self.in_memory("this indexing")[index]
+        rows = self.rows_at(view.ids(parts[0]))
         if len(parts) == 1:
             return rows
         places = torch.arange(rows.shape[:-1].numel(), device=rows.device).view(rows.shape[:-1])
@@ -303,7 +303,7 @@ class Weight(Window):
         values = torch.empty(self.seen.shape, dtype=self.seen.dtype, device=self.seen.device)
         return self.copy_(getattr(values, operation)(*arguments, **named))
 
-    def uniform_(self, low: float = 0, to: float = 1, *, generator: Any = None) -> Self:  # type: ignore[override]
+    def uniform_(self, low: float = 0, to: float = 1, *, generator: Any = None) -> Self:
         return self._fill("uniform_", Uniform(low, to), low, to, generator=generator)
 
     def normal_(self, mean: float = 0, std: float = 1, *, generator: Any = None) -> Self:
@@ -350,7 +350,7 @@ def _on_copies(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     copies: list[tuple[Weight, Tensor, int]] = []
 
     def copy_of(weight: Weight) -> Tensor:
-        values = weight._values(name)
+        values = weight.in_memory(name)
         if values.is_inference():  # it would not count its changes
             with torch.inference_mode(False):
                 values = values.clone()
