@@ -16,7 +16,7 @@ STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py tests/n
 	-k 'not precision and not frequent'
 
 .PHONY: demo wheel test-wheel test stress sanitize fuzz bench lint format build system clean
-.PHONY: test-gpu bench-gpu gpu-wheels
+.PHONY: test-models test-gpu bench-gpu gpu-wheels
 .NOTPARALLEL:
 
 demo: build
@@ -27,6 +27,10 @@ test: build .venv/dev
 	$(PARALLEL)
 	$(PARALLEL) --device=standin $(STAND_IN)
 	$(PARALLEL) benchmarks --toy --benchmark-disable
+
+# Models from other packages, which are installed apart from the environment.
+test-models: build .venv/models
+	PYTHONPATH=.venv/packages $(BIN)/pytest tests/models
 
 # An sdist, and a wheel that bundles RocksDB, in dist/.
 wheel: build .venv/dev
@@ -92,6 +96,10 @@ system:
 .venv/dev: requirements-dev.txt .venv/base
 	@$(INSTALL) -r requirements-dev.txt
 	@$(INSTALL) --no-deps torchrec==1.8.0
+	@touch $@
+
+.venv/models: requirements-models.txt .venv/dev
+	@$(INSTALL) --no-deps --no-compile --upgrade --target .venv/packages -r requirements-models.txt
 	@touch $@
 
 .venv/built: .venv/base pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(CXX_SOURCES) | system

@@ -107,8 +107,9 @@ def test_modules_stay_within_one_budget_as_others_join(directory):
             torch.equal(each(ids), rows) for each, rows in zip(modules, trained, strict=True)
         )
         stats = [each.stats() for each in modules]
-        assert 390 * KIB < sum(each.cache_bytes for each in stats) <= 400 * KIB
-        assert 190 * KIB < sum(each.host_cache_bytes for each in stats) <= 200 * KIB
+        assert 390 * KIB < sum(each.cache_budget_bytes for each in stats) <= 400 * KIB
+        assert 190 * KIB < sum(each.host_cache_budget_bytes for each in stats) <= 200 * KIB
+        assert all(each.capacity_rows * 64 < each.cache_budget_bytes for each in stats)
     assert [each.capacity_rows for each in stats] == [
         stats[0].capacity_rows,
         60,

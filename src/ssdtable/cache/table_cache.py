@@ -72,7 +72,9 @@ class TableCache:
 
     def _take(self, room: Room) -> None:
         arena, directory, self._make_arena, host_slots = room
-        if host_slots != (self.host.directory.capacity if self.host else 0):
+        if not host_slots:
+            self.host = None
+        elif not self.host or host_slots != self.host.directory.capacity:
             below = HostArena(host_slots, arena.shape, arena.state.shape[1])
             self.host = Tier(below, _core.Directory(host_slots), self._stored, self._handle)
         self.top = Tier(arena, directory, self.host or self._stored, self._handle)
