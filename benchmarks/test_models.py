@@ -1,4 +1,4 @@
-"""Tables inside a model: a whole DLRM step, and one small lookup."""
+"""Tables inside a model: a whole DLRM step, one small lookup, and a first step."""
 
 import timeit
 from functools import partial
@@ -9,7 +9,9 @@ from torch import nn
 import ssdtable
 from benchmarks import peers
 from benchmarks.baseline import Baseline
+from benchmarks.building import first_step
 from benchmarks.dlrm import Dlrm
+from benchmarks.isolated import in_new_process
 from benchmarks.page import at_least, at_most
 from benchmarks.rounds import interleave
 from benchmarks.warming import load_popular_rows
@@ -74,4 +76,20 @@ def test_one_small_bag(benchmark, scale, page):
         ("Module", "µs a call", "Time ÷ torch's"),
         ("`ssdtable.EmbeddingBag`", times["ssdtable"].show(1e-6, 1), at_most(ratio, 3)),
         ("`torch.nn.EmbeddingBag`", times["torch"].show(1e-6, 1), ""),
+    )
+
+
+def test_building_a_model_with_two_billion_rows(benchmark, folder, scale, page):
+    def measure():
+        few = scale.steps(10**6)
+        return in_new_process(first_step, 10**9, folder / "model"), in_new_process(
+            first_step, few, None
+        )
+
+    (elapsed, peak), theirs = benchmark.pedantic(measure, rounds=1)
+    page.table(
+        "building",
+        ("Tables", "Rows in each", "Seconds", "Peak memory, GiB"),
+        ("`ssdtable.offload`", "1,000,000,000", at_most(elapsed, 2), at_most(peak / 1024, 1)),
+        ("torch, in RAM", f"{scale.steps(10**6):,}", f"{theirs[0]:.2f}", f"{theirs[1] / 1024:.2f}"),
     )

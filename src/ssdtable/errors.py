@@ -36,7 +36,7 @@ class MissingExtraError(Error, ImportError):
 
 
 class NoWeightError(Error, AttributeError):
-    """A module has no `.weight`: its rows are in a store."""
+    """An operation needs every row of a weight whose rows are in a store."""
 
 
 class StateError(Error, RuntimeError):

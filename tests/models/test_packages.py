@@ -52,7 +52,7 @@ def assert_trains_alike(build, loss, predict):
 
 @pytest.fixture
 def graph_model(monkeypatch):
-    """Node2Vec asks for pyg-lib, which PyPI lacks, only to sample walks. These tests bring theirs."""
+    """Node2Vec asks for pyg-lib, which PyPI lacks, only to sample walks. The tests give them."""
     monkeypatch.setattr(node2vec, "WITH_PYG_LIB", True)
     monkeypatch.setattr(torch.ops.pyg, "random_walk", None, raising=False)
     return lambda: node2vec.Node2Vec(IDS[0, :2], 16, 5, 3, num_nodes=50, sparse=True)

@@ -109,7 +109,7 @@ class Drafts(TorchFunctionMode):
             dim,
             dtype=like.dtype,
             device="cpu",
-            name=f"draft_{len(self._store.tables)}",
+            name=f"{rows}x{dim} #{len(self._store.tables) + 1}",
             store=self._store,
             optimizer=None,
             cache=MIB + 64 * dim,
