@@ -11,7 +11,6 @@ from torch.nn import Parameter
 
 from ssdtable import _core
 from ssdtable._arguments import real
-from ssdtable._eager import eager
 from ssdtable.errors import InvalidValueError
 from ssdtable.optim.step import Share, take_step
 from ssdtable.store.fields import LAST_STEP, Layout
@@ -111,10 +110,9 @@ class Optimizer(torch.optim.Optimizer):
 
     # torch's own versions of the next two import its compiler, which takes over a second.
 
-    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
-        with torch._C.DisableTorchFunctionSubclass():  # anchors take time to check each use
-            for anchor in (each for group in self.param_groups for each in group["params"]):
+        for group in self.param_groups:
+            for anchor in group["params"]:
                 if set_to_none:
                     anchor.grad = None
                 elif anchor.grad is not None:

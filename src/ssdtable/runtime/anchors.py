@@ -2,7 +2,7 @@
 
 Each has one element, and stands for values that are elsewhere. An operation on either is passed
 through if it means the same for the table, carried out on the rows' gradient if it can be, and
-otherwise warned of. Going through `__torch_function__` takes a microsecond or two, so the code of
+otherwise warned of. Going through `__torch_function__` takes some microseconds, so the code of
 a training step uses them under `unwatched()`.
 """
 
@@ -23,6 +23,8 @@ from torch.utils.hooks import RemovableHandle
 from ssdtable.errors import SsdtableWarning, UnsupportedError
 
 unwatched = torch._C.DisableTorchFunctionSubclass
+# Under `unwatched()`, these are faster still than `Anchor.grad`.
+get_grad, set_grad = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 _Function = Callable[..., Any]
@@ -65,6 +67,21 @@ def as_anchor(parameter: Parameter) -> Parameter:
 
 class Anchor(Parameter):
     """A table's place among a model's parameters. Its value is zero, and means nothing."""
+
+    @property
+    def grad(self) -> Tensor | None:
+        """Clipping asks for it several times a step, so it skips `__torch_function__`."""
+        with unwatched():
+            return get_grad(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        with unwatched():
+            set_grad(self, grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     @classmethod
     def __torch_function__(

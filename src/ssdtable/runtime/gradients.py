@@ -14,7 +14,7 @@ torch orders no streams for a `.grad` that is set by hand, so each use here foll
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from math import inf
+from math import inf, isfinite
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ from ssdtable.cache.device.following import StreamFollower
 from ssdtable.cache.device.link import on_the_host
 from ssdtable.cache.directory import on_host
 from ssdtable.kernels.protocol import Sums, Terms
-from ssdtable.runtime.anchors import as_norm, unwatched
+from ssdtable.runtime.anchors import as_norm, get_grad, set_grad, unwatched
 from ssdtable.runtime.batch import Batch
 from ssdtable.runtime.placement import Placement
 from ssdtable.runtime.planning import planner_for
@@ -124,7 +124,7 @@ class Gradients:
         """Returns each anchor's gradient if it stands for rows here, and otherwise None."""
         with unwatched():
             return [
-                grad if (grad := anchor.grad) is handed or _stands_in(grad, handed) else None
+                grad if (grad := get_grad(anchor)) is handed or _stands_in(grad, handed) else None
                 for anchor, handed in zip(self._anchors, self._handed, strict=True)
             ]
 
@@ -139,8 +139,11 @@ class Gradients:
         shown = self._in_one(grads) if replaced else self._shown
         if norms.is_cpu and shown.equal(norms):  # the usual case, at a fraction of the cost
             return torch.ones_like(norms)
+        factors = shown / norms
+        if norms.is_cpu and isfinite(sum(factors.tolist())):
+            return factors
         both = torch.stack([shown, norms])
-        factors, (zeroed, was_zero) = shown / norms, both == 0
+        zeroed, was_zero = both == 0
         # No norm is negative, so -1 can stand for NaN, which is not equal to itself.
         unchanged = torch.eq(*both.nan_to_num_(-1, inf, -inf))
         # Clipping multiplies by zero if a norm is infinite, which spoils only infinite elements.
@@ -206,7 +209,7 @@ class Gradients:
         with unwatched():
             for anchor, grad in zip(self._anchors, self._handed, strict=True):
                 if grad is not None:
-                    anchor.grad = grad
+                    set_grad(anchor, grad)
 
     def is_unsent(self) -> bool:
         """Whether a backward pass has added to the gradient since the last `replace`."""
