@@ -6,8 +6,10 @@ import pickle
 import sys
 import tempfile
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 # On gloo, each rank is forked from a server that has imported the slow packages. CUDA does not
 # survive that.
@@ -33,6 +35,13 @@ def _run(rank, size, folder, backend, function, arguments):
     Path(folder, str(rank)).write_bytes(pickle.dumps(result))
     sys.stdout.flush()
     os._exit(0)
+
+
+@contextmanager
+def without_a_group():
+    """Hides the group, for what a trainer does before it has made one."""
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        yield
 
 
 def on_ranks(size, function, *arguments, backend="gloo", check=True):

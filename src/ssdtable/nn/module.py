@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, nullcontext
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,9 +21,11 @@ from ssdtable.errors import InvalidTypeError, SsdtableWarning, UnsupportedError
 from ssdtable.nn import options as keywords
 from ssdtable.nn import replicas, state
 from ssdtable.nn.options import Options
+from ssdtable.nn.visited import VisitedModule
 from ssdtable.optim.base import rule_of
 from ssdtable.runtime.autograd import look_up
 from ssdtable.runtime.batch import Batch
+from ssdtable.runtime.collectives import in_a_group
 from ssdtable.runtime.features import Features
 from ssdtable.runtime.groups import Groups
 from ssdtable.runtime.lookahead import Lookahead, Upcoming
@@ -33,7 +35,7 @@ from ssdtable.runtime.stats import Meter, Stats
 from ssdtable.runtime.trainer import Trainer
 from ssdtable.store import upkeep
 from ssdtable.store.claiming import Claim, claim_tables
-from ssdtable.store.handle import Handle, Request
+from ssdtable.store.handle import Handle, Reference, Request
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class TableModule(torch.nn.Module):
+class TableModule(VisitedModule):
     """What `EmbeddingTables`, `EmbeddingBag` and `Embedding` share.
 
     Keyword arguments:
@@ -60,7 +62,8 @@ class TableModule(torch.nn.Module):
         directory: Where batches are planned and their rows found in the cache: "device" or "host".
             The default is "device" on a GPU. Results are the same either way.
         output_dtype: What `forward` casts its float32 result to. If given, it follows `.half()`.
-        distributed: "local" lets each rank of a distributed job train a table of its own.
+        distributed: In a job of several ranks, "replicated" gives each a copy of the tables and
+            averages their gradients, and "local" lets each train tables of its own.
         read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
 
     Attributes:
@@ -70,6 +73,7 @@ class TableModule(torch.nn.Module):
     """
 
     _directory: str | None = None  # for pickles that lack it
+    _distributed: str | None = None  # likewise
 
     def __init__(self, features: Features, device: Device, options: Options) -> None:
         super().__init__()
@@ -78,7 +82,7 @@ class TableModule(torch.nn.Module):
         self.optimizer = optimizer = options["optimizer"]
         self.fused = bool(options.get("fused"))
         self.output_dtype = options.get("output_dtype")
-        self._local = options.get("distributed") == "local"
+        self._distributed = options.get("distributed")
         self._kernels = options.get("kernels")
         self._directory = options.get("directory")
         kernels.checked_name(self._kernels, device)
@@ -112,6 +116,12 @@ class TableModule(torch.nn.Module):
         self._trainer = Trainer(self._groups, optimizer, self.fused) if optimizer else None
         for index, anchor in enumerate(self._trainer.anchors if self._trainer else ()):
             self.register_parameter(f"anchor_{index}", anchor)
+        if self._distributed == replicas.REPLICATED and not self.store.read_only:
+            try:
+                self._replica = replicas.Replica(self.store, self._groups.names, self._trainer)
+            except BaseException:
+                self.close(commit=False)
+                raise
 
     def _rule(self) -> str | None:
         """Returns the name that the store knows the module's optimizer by."""
@@ -131,11 +141,18 @@ class TableModule(torch.nn.Module):
         """Writes the rows that the module needs in its tables before it starts."""
 
     def _look_up(self, batch: Batch) -> Tensor:
-        if replicas.in_a_group() and self._trains() and not self._local:
-            replicas.check_not_replicated()
+        if self._replica:
+            self._replica.before_lookup()
+        elif not self._distributed and in_a_group() and self._trains():
+            replicas.check_alone()
+        if torch.is_grad_enabled():
+            self._check_anchors_are_in_place()
         if batch.weights is not None:
             batch = batch._replace(weights=self._groups.bring(batch.weights))
-        return look_up(self._groups, self._trainer, batch)
+        out = look_up(self._groups, self._trainer, batch)
+        if self._replica:
+            self._replica.after_lookup(out)
+        return out
 
     def _trains(self) -> bool:
         return torch.is_grad_enabled() and any(each.requires_grad for each in self._anchors())
@@ -145,15 +162,6 @@ class TableModule(torch.nn.Module):
 
     def _anchor_names(self) -> list[str]:
         return [f"anchor_{index}" for index in range(len(self._anchors()))]
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Parameter]]:
-        # DistributedDataParallel finds what to average by asking each module alone, and has no
-        # other way for a submodule to keep a parameter out.
-        hidden = set() if recurse or not replicas.in_a_group() else set(self._anchors())
-        named = super().named_parameters(prefix, recurse, remove_duplicate)
-        return ((name, parameter) for name, parameter in named if parameter not in hidden)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad and not self.optimizer:
@@ -249,13 +257,19 @@ class TableModule(torch.nn.Module):
     ) -> None:
         self._groups.check()
         reference = self._groups.handle.save(self._groups.names)
+        reference = replace(reference, rank=replicas.own_rank(self._distributed))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._anchor_names():
             del destination[prefix + name]
         destination[prefix + state.REFERENCE] = state.as_tensor(reference)
 
+    def _blank_reference(self) -> Tensor:
+        return state.as_tensor(Reference("", None, dict.fromkeys(self._groups.names)))
+
     def _request(self, saved: object) -> Request:
-        return Request(self._groups.names, state.as_reference(saved), self._rule())
+        reference = state.as_reference(saved)
+        replicas.check_own(self._distributed, reference.rank)
+        return Request(self._groups.names, reference, self._rule())
 
     def _requests_to_come(self) -> list[Request]:
         """Returns what the running `load_state_dict` asks of all the modules on this store."""
@@ -291,7 +305,9 @@ class TableModule(torch.nn.Module):
         missing_keys.extend(absent)
         own = {key[len(prefix) :]: state_dict.get(key) for key in left}
         if state.REFERENCE in own:
-            self._groups.handle.load(self._request(own[state.REFERENCE]), self._requests_to_come)
+            request = self._request(own[state.REFERENCE])
+            with self._replica.loading() if self._replica else nullcontext():
+                self._groups.handle.load(request, self._requests_to_come)
             unexpected_keys.extend(prefix + key for key in own if key != state.REFERENCE)
             return
         missing, unexpected = state.load_dense(self.store, self._weight_keys(), own)

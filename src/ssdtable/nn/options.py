@@ -12,9 +12,10 @@ from ssdtable._sizes import Size
 from ssdtable.cache import budget, directory
 from ssdtable.cache.device.devices import CPU
 from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
-from ssdtable.nn import replicas
+from ssdtable.nn import copies, replicas
 from ssdtable.optim.base import Optimizer
 from ssdtable.runtime import shared_cache
+from ssdtable.runtime.collectives import several_ranks
 from ssdtable.runtime.features import Features
 from ssdtable.runtime.shared_cache import Budgets, SharedCache, Want
 from ssdtable.store.files import PathLike
@@ -71,7 +72,9 @@ def check(options: Options) -> None:
         )
     if (seed := options.get("seed")) is not None:
         checked_seed(seed)
-    one_of("distributed", options.get("distributed"), (None, "local"))
+    one_of("distributed", options.get("distributed"), (None, replicas.LOCAL, replicas.REPLICATED))
+    if options.get("fused") and options["optimizer"]:
+        replicas.check_not_replicated(options.get("distributed"), "fused=True", "a backward pass")
     one_of("directory", options.get("directory"), (None, *directory.NAMES))
     output = options.get("output_dtype")
     if output is not None and not (isinstance(output, torch.dtype) and output.is_floating_point):
@@ -114,11 +117,14 @@ def open_store(options: Options) -> tuple[Store, bool]:
     if store := options.get("store"):
         return store, False
     path, read_only = options.get("path"), options.get("read_only")
+    replicated = options.get("distributed") == replicas.REPLICATED and not read_only
     # Every rank can then open the one store.
-    shared = read_only is None and not options["optimizer"] and replicas.several_ranks()
+    shared = read_only is None and not options["optimizer"] and not replicated and several_ranks()
     settings: _StoreOptions = {
         k: v for k, v in options.items() if k in _StoreOptions.__annotations__
     }  # type: ignore[assignment]
+    if replicated and path is not None and (own := copies.path_of_own(path)):
+        return copies.open_empty(own, settings), False
     if read_only or (path is not None and holds_store(path)):
         return Store.open(path, bool(read_only or shared), **settings), False  # type: ignore[arg-type]
     return Store.create(path, seed=seed, **settings), True

@@ -96,7 +96,8 @@ class Anchor(Parameter):
                     "torch.autograd.grad cannot return a table's gradient; ask it for "
                     "ssdtable.dense_parameters(model), or call backward()"
                 )
-            if name == "__set__" and func.__self__.__name__ != "data":  # type: ignore[attr-defined]
+            # A module sets `.data` to move or cast a parameter, which leaves an anchor at zero.
+            if name == "__set__" and not (func.__self__.__name__ == "data" and args[1].any()):  # type: ignore[attr-defined]
                 return func(*args, **kwargs)
             if name == "__set__" or _is_in_place(name):
                 _warn(
