@@ -227,3 +227,21 @@ def test_an_anchor_in_a_dense_optimizer_is_taken_out_or_warned_of(device):
             torch.optim.SGD(model.parameters()).step()
     with ssdtable.Embedding(1, 1, optimizer=None) as frozen, pytest.warns(match="stays frozen"):
         frozen.requires_grad_(True)
+
+
+def test_ranks_portions_of_a_gradient_add_up_on_the_modules_device():
+    """The ranks of the other tests are on the CPU, and this one follows `--device`."""
+    tables = [Table(name, 3, 2, init=ssdtable.Constant(0)) for name in "abc"]
+    with ssdtable.EmbeddingTables(tables, optimizer=SGD(1)) as module:
+        (gradients,), portions = module._trainer.gradients, []
+        for row in (1, 2, 2):
+            module(torch.tensor([row] * 3), torch.arange(4)).sum().backward()
+            module.anchor_0.grad.mul_(0.5)
+            module.anchor_1.grad = None
+            portions.append(gradients.portion())
+            module.zero_grad()
+        gradients.replace([*portions, gradients.portion()])
+        assert module.anchor_1.grad is None
+        module.optimizer.step()
+        found = [module.read(name, range(3))[:, 0].tolist() for name in "abc"]
+    assert found == [[0, -0.5, -1], [0, 0, 0], [0, -1, -2]]
