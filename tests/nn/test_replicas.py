@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,13 +11,21 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
 import ssdtable
 from ssdtable import Table
-from ssdtable.errors import InvalidValueError, SsdtableWarning, StateError, UnsupportedError
+from ssdtable.errors import (
+    InvalidValueError,
+    SsdtableWarning,
+    StateError,
+    StoreLockedError,
+    UnsupportedError,
+)
 from ssdtable.optim import SGD, Adam
 from ssdtable.runtime import replication
 from ssdtable.store import mirroring
@@ -140,6 +149,13 @@ def a_table_needs_no_wrapper_and_every_rank_may_load_it(folder):
         WEIGHT + rank, path=folder / "b", **REPLICATED
     ) as table:
         assert table(torch.arange(8)).equal(WEIGHT)
+        beside = {"store": table.store, "name": "second"}
+        with pytest.raises(UnsupportedError, match="has replicated tables"):
+            ssdtable.Embedding(8, 3, optimizer=None, distributed="local", **beside)
+        second = ssdtable.Embedding.from_pretrained(
+            rank - WEIGHT, distributed="replicated", **beside
+        )
+        assert second(torch.arange(8)).equal(-WEIGHT)
         wrapped(table)(torch.tensor([rank])).backward()
     model = torch.nn.Sequential(torch.nn.Embedding.from_pretrained(WEIGHT + rank))
     with ssdtable.store_of(ssdtable.offload(model, folder / "c", optimizer=None, **REPLICATED)):
@@ -165,6 +181,17 @@ def steps_that_would_differ_are_refused_on_every_rank(folder):
             DistributedDataParallel(model.module, process_group=alone)
     with pytest.raises(StateError, match="all ranks must make, wrap and train the same"):
         replication.meet(f"at {dist.get_rank()}", lambda: None)
+
+
+def fsdp_shards_the_other_layers(folder):
+    model, _ = build(folder, True)
+    with ssdtable.store_of(model):
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        twin, optimizer = build(None, False)
+        for each in (model, DistributedDataParallel(twin)):
+            each(batch(1)).backward()
+        model.users.optimizer.step(), optimizer.step()
+        torch.testing.assert_close(model.users.read(range(20)), twin.users.weight)
 
 
 def saved_by_rank_0(folder):
@@ -256,8 +283,12 @@ def training_is_refused_unless_local_and_frozen_tables_share_a_store(folder):
                 table.write(range(8), own)
             assert table.read(range(8)).equal(own)
 
-    if rank == 0:
-        ssdtable.EmbeddingBag.from_pretrained(WEIGHT, path=folder / "frozen").close()
+    make = partial(ssdtable.EmbeddingBag.from_pretrained, WEIGHT, path=folder / "frozen")
+    with make() if rank == 0 else nullcontext():
+        dist.barrier()
+        with pytest.raises(StoreLockedError, match='pass distributed="replicated"'):
+            make()
+        dist.barrier()
     dist.barrier()
     with ssdtable.EmbeddingBag(8, 3, path=folder / "frozen", optimizer=None) as table:
         (model := wrapped(table))(ids).backward()
@@ -275,6 +306,7 @@ def on_two_ranks(folder):
     run_all(
         folder,
         steps_that_would_differ_are_refused_on_every_rank,
+        fsdp_shards_the_other_layers,
         torchs_distributed_checkpoint_resumes,
         training_is_refused_unless_local_and_frozen_tables_share_a_store,
     )

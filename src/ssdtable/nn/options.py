@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from difflib import get_close_matches
 from typing import TypedDict
 
@@ -85,6 +86,7 @@ def check(options: Options) -> None:
     if store is not None:
         if not isinstance(store, Store):
             raise InvalidTypeError(f"store must be a Store, not {store!r}; give a folder as path=")
+        replicas.check_may_share(options.get("distributed"), store)
         for name in OPENING:
             if options.get(name) is not None:
                 raise InvalidValueError(
@@ -125,6 +127,7 @@ def open_store(options: Options) -> tuple[Store, bool]:
     }  # type: ignore[assignment]
     if replicated and path is not None and (own := copies.path_of_own(path)):
         return copies.open_empty(own, settings), False
-    if read_only or (path is not None and holds_store(path)):
-        return Store.open(path, bool(read_only or shared), **settings), False  # type: ignore[arg-type]
-    return Store.create(path, seed=seed, **settings), True
+    with nullcontext() if replicated else replicas.explaining_a_clash():
+        if read_only or (path is not None and holds_store(path)):
+            return Store.open(path, bool(read_only or shared), **settings), False  # type: ignore[arg-type]
+        return Store.create(path, seed=seed, **settings), True

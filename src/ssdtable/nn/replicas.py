@@ -14,7 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from ssdtable._eager import eager
-from ssdtable.errors import InvalidValueError, NotFoundError, StateError, UnsupportedError
+from ssdtable.errors import (
+    InvalidValueError,
+    NotFoundError,
+    StateError,
+    StoreExistsError,
+    StoreLockedError,
+    UnsupportedError,
+)
 from ssdtable.nn import copies
 from ssdtable.runtime.anchors import Anchor
 from ssdtable.runtime.collectives import in_a_group, several_ranks
@@ -26,6 +33,7 @@ from ssdtable.store.store import Store
 LOCAL, REPLICATED = "local", "replicated"
 
 _hooked: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()  # that have replicated tables
 
 
 def check_alone() -> None:
@@ -46,6 +54,28 @@ def check_not_replicated(distributed: str | None, argument: str, when: str) -> N
             f"{argument} changes rows during {when}, on its own rank alone, so it cannot be used "
             'with distributed="replicated"; drop it, or shard the table with the TorchRec plugin'
         )
+
+
+def check_may_share(distributed: str | None, store: Store) -> None:
+    if distributed == LOCAL and store in _stores:
+        raise UnsupportedError(
+            f"the store at {store.path} has replicated tables, so rank 0's would replace a table "
+            'with distributed="local" in it; give that table a path of its own on each rank'
+        )
+
+
+@contextmanager
+def explaining_a_clash() -> Iterator[None]:
+    """Guards the opening of a store, at a path that other ranks may have been given too."""
+    try:
+        yield
+    except (StoreExistsError, StoreLockedError) as error:
+        if not several_ranks():
+            raise
+        raise type(error)(
+            f'{error}. If all ranks were given this path, pass distributed="replicated" to give '
+            "each a copy there"
+        ) from None
 
 
 def own_rank(distributed: str | None) -> int | None:
@@ -77,6 +107,7 @@ class Replica:
 
     def __init__(self, store: Store, names: Sequence[str], trainer: Trainer | None) -> None:
         self._store, self._names, self._trains = store, names, trainer is not None
+        _stores.add(store)
         self._aligned = False
         self._unloaded: str | None = None  # why this rank could not load a checkpoint
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
