@@ -343,6 +343,8 @@ def test_a_replicated_table_trains_in_one_process_too(path):
         table.optimizer.step()
         assert table.read(range(8)).equal(WEIGHT - 1)
         assert table.store.path == path
+        with pytest.raises(UnsupportedError, match="max_norm"):
+            torch.nn.functional.embedding(torch.arange(8), table.weight, max_norm=1.0)
 
 
 @pytest.mark.parametrize(
@@ -353,11 +355,12 @@ def test_a_copy_that_rank_0_has_not_filled_gives_no_rows(path, monkeypatch, vari
         monkeypatch.setenv(variable, value)
     with ssdtable.Embedding(8, 3, path=path, optimizer=SGD(), **REPLICATED) as table:
         assert table.store.path == path / "replicas" / name
-        with pytest.raises(StateError, match="init_process_group"):
-            table(torch.arange(8))
+        for look_up in (table, partial(torch.nn.functional.embedding, weight=table.weight.data)):
+            with pytest.raises(StateError, match="init_process_group"):
+                look_up(torch.arange(8))
 
 
-@pytest.mark.parametrize("option", [{"fused": True}])
+@pytest.mark.parametrize("option", [{"fused": True}, {"max_norm": 1.0}])
 def test_what_changes_rows_on_one_rank_alone_is_refused(path, option):
     with pytest.raises(UnsupportedError, match=f"{next(iter(option))}=.*replicated"):
         ssdtable.Embedding(8, 3, path=path, optimizer=SGD(), **REPLICATED, **option)

@@ -31,8 +31,8 @@ def _own_name() -> str | None:
         name = str(dist.get_rank())
     else:
         variables = "RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
-        found = next((each for each in variables if each in os.environ), "RANK")
-        name, node = os.environ.get(found, "0"), os.environ.get("NODE_RANK", "0")
+        found = next((each for each in variables if os.getenv(each)), "RANK")
+        name, node = os.getenv(found) or "0", os.getenv("NODE_RANK") or "0"
         name = f"{node}-{name}" if found == "LOCAL_RANK" and node != "0" else name
     return None if name == "0" else name
 

@@ -15,6 +15,7 @@ from ssdtable.errors import InvalidTypeError, InvalidValueError, NoWeightError
 from ssdtable.nn.lookups import Lookups, Rules, checked_rules
 from ssdtable.nn.module import TableModule
 from ssdtable.nn.options import Options
+from ssdtable.nn.replicas import REPLICATED, check_not_replicated
 from ssdtable.nn.weight.owner import Owner, Replacing
 from ssdtable.nn.weight.tensor import Weight, weight_of
 from ssdtable.nn.window import Part
@@ -89,6 +90,8 @@ class SingleTable(TableModule):
         self.name = table.name
         self.embedding_dim = table.dim
         self.padding_idx = checked_rules(given, table.rows).padding_idx
+        if given.max_norm is not None and not options.get("read_only"):
+            check_not_replicated(options.get("distributed"), "max_norm=", "a lookup")
         self.max_norm, self.norm_type = given.max_norm, given.norm_type
         self.scale_grad_by_freq, self.sparse = given.scale_grad_by_freq, given.sparse
         overwrite = options.pop("overwrite", False)
@@ -105,7 +108,7 @@ class SingleTable(TableModule):
         found = (
             given.weight is None and not self.store.read_only and has_stored(self.store, self.name)
         )
-        seeded = options.get("seed") is not None or options.get("distributed") == "replicated"
+        seeded = options.get("seed") is not None or options.get("distributed") == REPLICATED
         self._replacing = Replacing(overwrite, found, seeded)
         self._attributes = (*(vars(self).keys() - earlier), "_attributes")
 
@@ -150,10 +153,14 @@ class SingleTable(TableModule):
         self.weight.draw("reset_parameters", Normal(), zero_id=self.padding_idx)
 
     def _lookups(self, rules: Rules, *, detached: bool = False) -> Lookups:
+        if self._replica and rules.max_norm is not None:
+            check_not_replicated(self._distributed, "max_norm=", "a lookup")
         look_up = self._look_up_detached if detached else self._look_up
         return Lookups(look_up, self._groups, self.store, rules)
 
     def _look_up_detached(self, batch: Batch) -> Tensor:
+        if self._replica:
+            self._replica.before_lookup()
         if batch.weights is not None:
             batch = batch._replace(weights=self._groups.bring(batch.weights))
         return look_up(self._groups, None, batch)

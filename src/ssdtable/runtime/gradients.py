@@ -186,7 +186,8 @@ class Gradients:
     def add(self, terms: Terms, active: Sequence[bool]) -> None:
         """Adds the gradients of a batch's rows."""
         self.follow_stream()
-        present, surviving = [grad is not None for grad in self._grads()], self._surviving()
+        present = [grad is not None for grad in self._grads()]
+        surviving = self._surviving() if any(present) else present
         if not any(surviving):
             self._sums = None  # before the new buffer is allocated
             self.generation += 1
