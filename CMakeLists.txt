@@ -54,7 +54,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   csrc/store/io/descriptors.cc
   csrc/store/io/disk.cc
   csrc/store/io/fork_gate.cc
-  csrc/store/keys.cc)
+  csrc/store/keys.cc
+  csrc/store/string_hash.cc)
 target_link_libraries(_core PRIVATE settings)
 install(TARGETS _core LIBRARY DESTINATION ssdtable)
 

@@ -4,6 +4,7 @@
 #include "store/codec.h"
 #include "store/file_rows.h"
 #include "store/keys.h"
+#include "store/string_hash.h"
 
 namespace ssdtable {
 
@@ -12,6 +13,13 @@ void bind_store(nb::module_& m) {
   using Ids = const Array1<const int64_t>&;
   using In = const Array2<const uint8_t>&;
   using Out = const Array2<uint8_t>&;
+
+  m.def(
+      "hash_strings",
+      [](const Array1<const uint8_t>& bytes, Ids offsets, const Array1<int64_t>& ids) {
+        hash_strings(span(bytes), span(offsets), span(ids));
+      },
+      WithoutGil());
 
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::kFloat32)

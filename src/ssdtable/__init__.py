@@ -16,9 +16,21 @@ if TYPE_CHECKING:
         dense_parameters,
         lookahead,
         offload,
+        publish,
+        refresh,
         store_of,
     )
-    from ssdtable.store import Constant, FromFiles, Normal, Published, Shard, Store, Table, Uniform
+    from ssdtable.store import (
+        Constant,
+        FromFiles,
+        Normal,
+        Published,
+        Shard,
+        Store,
+        Table,
+        Uniform,
+        hash_ids,
+    )
 
 __all__ = [
     "Constant",
@@ -37,13 +49,26 @@ __all__ = [
     "Uniform",
     "dense_parameters",
     "formats",
+    "hash_ids",
     "lookahead",
     "offload",
     "optim",
+    "publish",
+    "refresh",
     "store_of",
 ]
 
-_STORAGE = {"Constant", "FromFiles", "Normal", "Published", "Shard", "Store", "Table", "Uniform"}
+_STORAGE = {
+    "Constant",
+    "FromFiles",
+    "Normal",
+    "Published",
+    "Shard",
+    "Store",
+    "Table",
+    "Uniform",
+    "hash_ids",
+}
 
 
 # Names load on first use, so that storage alone never imports torch and the CLI starts quickly.

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ class TableCache:
         self._handle = handle
         self._indices = {name: index for index, name in enumerate(names)}
         self._owner = weakref.ref(owner)
-        self._stored = handle.rows(names, fields)
+        self._stored, self._as_stored = handle.rows(names, fields), handle.rows(names, fields)
         self._loads: dict[int, _Load] = {}
         self._other_reads: set[weakref.ref[Read[None]]] = set()  # those that fill no slot
         self._requests: dict[int, int] = {}  # the directory's clock, by the thread that waits
@@ -88,6 +89,13 @@ class TableCache:
         with self._handle.failure:
             self._take(room)
             self._counts.update(counts)
+
+    def give_zeros(self, wanted: bool) -> None:
+        """Starts again empty. While it gives zeros for rows that are not stored, none is dirty."""
+        self._handle.flush(self._indices)
+        self.settle()
+        self.forget(list(self._indices))
+        self._stored.zeros = wanted
 
     def _with_the_directorys(self) -> dict[str, float]:
         counters = self.top.directory.counters
@@ -258,8 +266,11 @@ class TableCache:
 
     def read(self, name: str, ids: Ids, out: Bytes) -> Read[None]:
         (out[:], _), misses = self.top.copy_out(Addresses.in_table(self._indices[name], ids))
+        if zeros := self._stored.zeros:  # the store's own callers still get initial rows
+            misses = np.arange(len(ids))
         distinct, inverse = np.unique(ids[misses], return_inverse=True)
-        below = self.top.outbox.reader(Addresses.in_table(self._indices[name], distinct))
+        wanted = Addresses.in_table(self._indices[name], distinct)
+        below = partial(self._as_stored.read, wanted) if zeros else self.top.outbox.reader(wanted)
 
         def fill_in() -> None:
             out[misses] = below().records.rows[inverse]

@@ -6,6 +6,7 @@ from ssdtable.nn.embedding_tables import EmbeddingTables
 from ssdtable.nn.models import lookahead, store_of
 from ssdtable.nn.module import dense_parameters
 from ssdtable.nn.offloading import offload
+from ssdtable.nn.serving import publish, refresh
 from ssdtable.runtime.shared_cache import SharedCache
 from ssdtable.runtime.stats import Stats
 
@@ -18,5 +19,7 @@ __all__ = [
     "dense_parameters",
     "lookahead",
     "offload",
+    "publish",
+    "refresh",
     "store_of",
 ]

@@ -13,7 +13,7 @@ from ssdtable.cache.device.devices import Device
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.nn.module import TableModule
 from ssdtable.nn.options import Options
-from ssdtable.runtime.batch import Batch, vector, weights_for
+from ssdtable.runtime.batch import Batch, signed, vector, weights_for
 from ssdtable.runtime.features import Features
 from ssdtable.store.table import Table, table_list
 
@@ -88,7 +88,7 @@ class EmbeddingTables(TableModule):
     def write(self, table: str, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
         """Sets rows of the table of that name: see `Store.write`."""
         self._groups.check()
-        self.store.write(table, ids, rows)
+        self.store.write(table, signed(ids), rows)
 
     def extra_repr(self) -> str:
         shapes = ", ".join(f"{t.name}: {t.rows}x{t.dim}" for t in self._groups.features.tables)

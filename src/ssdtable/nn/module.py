@@ -24,7 +24,7 @@ from ssdtable.nn.options import Options
 from ssdtable.nn.visited import VisitedModule
 from ssdtable.optim.base import rule_of
 from ssdtable.runtime.autograd import look_up
-from ssdtable.runtime.batch import Batch
+from ssdtable.runtime.batch import Batch, signed
 from ssdtable.runtime.collectives import in_a_group
 from ssdtable.runtime.features import Features
 from ssdtable.runtime.groups import Groups
@@ -64,6 +64,8 @@ class TableModule(VisitedModule):
         output_dtype: What `forward` casts its float32 result to. If given, it follows `.half()`.
         distributed: In a job of several ranks, "replicated" gives each a copy of the tables and
             averages their gradients, and "local" lets each train tables of its own.
+        missing: With "zeros", an id that `Store.contains` does not find gives zeros, after `eval()`
+            or with no optimizer. With "init", the default, it gives its initial row.
         read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
 
     Attributes:
@@ -74,6 +76,7 @@ class TableModule(VisitedModule):
 
     _directory: str | None = None  # for pickles that lack it
     _distributed: str | None = None  # likewise
+    _zeros = False  # likewise
 
     def __init__(self, features: Features, device: Device, options: Options) -> None:
         super().__init__()
@@ -83,6 +86,7 @@ class TableModule(VisitedModule):
         self.fused = bool(options.get("fused"))
         self.output_dtype = options.get("output_dtype")
         self._distributed = options.get("distributed")
+        self._zeros = options.get("missing") == "zeros"
         self._kernels = options.get("kernels")
         self._directory = options.get("directory")
         kernels.checked_name(self._kernels, device)
@@ -135,7 +139,7 @@ class TableModule(VisitedModule):
     @eager
     def _read(self, table: str, ids: Any) -> Tensor:
         self._groups.check()
-        return torch.from_numpy(self.store.read(table, ids)).to(self.device)
+        return torch.from_numpy(self.store.read(table, signed(ids))).to(self.device)
 
     def _fill(self) -> None:
         """Writes the rows that the module needs in its tables before it starts."""
@@ -149,10 +153,15 @@ class TableModule(VisitedModule):
             self._check_anchors_are_in_place()
         if batch.weights is not None:
             batch = batch._replace(weights=self._groups.bring(batch.weights))
+        self._follow_mode()
         out = look_up(self._groups, self._trainer, batch)
         if self._replica:
             self._replica.after_lookup(out)
         return out
+
+    def _follow_mode(self) -> None:
+        if self._zeros:
+            self._groups.give_zeros(not (self.training and self.optimizer))
 
     def _trains(self) -> bool:
         return torch.is_grad_enabled() and any(each.requires_grad for each in self._anchors())
@@ -182,6 +191,7 @@ class TableModule(VisitedModule):
 
         It takes the arguments of `forward`; a single table needs only the ids.
         """
+        self._follow_mode()
         self._groups.prefetch(self._groups.announce(self._upcoming(*inputs, **named)))
 
     def lookahead(
@@ -256,12 +266,13 @@ class TableModule(VisitedModule):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         self._groups.check()
-        reference = self._groups.handle.save(self._groups.names)
-        reference = replace(reference, rank=replicas.own_rank(self._distributed))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._anchor_names():
             del destination[prefix + name]
-        destination[prefix + state.REFERENCE] = state.as_tensor(reference)
+        if state.saves_references.get():
+            reference = self._groups.handle.save(self._groups.names)
+            reference = replace(reference, rank=replicas.own_rank(self._distributed))
+            destination[prefix + state.REFERENCE] = state.as_tensor(reference)
 
     def _blank_reference(self) -> Tensor:
         return state.as_tensor(Reference("", None, dict.fromkeys(self._groups.names)))
@@ -382,6 +393,7 @@ def upcoming_batch(module: TableModule, inputs: Any) -> Batch:
     """Takes the argument of `prefetch`, or a tuple or list of its arguments."""
     # A DataLoader turns tuples into lists, but a list of plain numbers is ids.
     several = isinstance(inputs, tuple | list) and inputs and hasattr(inputs[0], "__len__")
+    module._follow_mode()  # noqa: SLF001
     return module._upcoming(*(inputs if several else [inputs]))  # noqa: SLF001
 
 

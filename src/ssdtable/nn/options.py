@@ -46,6 +46,7 @@ class OptionsButPath(_StoreOptions, total=False):
     directory: str | None
     output_dtype: torch.dtype | None
     distributed: str | None
+    missing: str
 
 
 class Options(OptionsButPath, total=False):
@@ -76,6 +77,7 @@ def check(options: Options) -> None:
     one_of("distributed", options.get("distributed"), (None, replicas.LOCAL, replicas.REPLICATED))
     if options.get("fused") and options["optimizer"]:
         replicas.check_not_replicated(options.get("distributed"), "fused=True", "a backward pass")
+    one_of("missing", options.get("missing", "init"), ("init", "zeros"))
     one_of("directory", options.get("directory"), (None, *directory.NAMES))
     output = options.get("output_dtype")
     if output is not None and not (isinstance(output, torch.dtype) and output.is_floating_point):

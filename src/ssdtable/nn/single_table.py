@@ -20,7 +20,7 @@ from ssdtable.nn.weight.owner import Owner, Replacing
 from ssdtable.nn.weight.tensor import Weight, weight_of
 from ssdtable.nn.window import Part
 from ssdtable.runtime.autograd import look_up
-from ssdtable.runtime.batch import Batch
+from ssdtable.runtime.batch import Batch, signed
 from ssdtable.runtime.features import Features
 from ssdtable.store.arrays import as_array
 from ssdtable.store.init import Init, Normal
@@ -172,7 +172,7 @@ class SingleTable(TableModule):
     def write(self, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
         """Sets rows: see `Store.write`."""
         self._groups.check()
-        self.store.write(self.name, ids, rows)
+        self.store.write(self.name, signed(ids), rows)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -16,8 +18,20 @@ from ssdtable.store.store import Store
 
 REFERENCE = "snapshot"
 
+saves_references = ContextVar("saves_references", default=True)
+
 _Kind = TypeVar("_Kind", bound=Module)
 _LOADING = Module.load_state_dict.__code__
+
+
+@contextmanager
+def without_references() -> Iterator[None]:
+    """Leaves the tables out of `state_dict()`, which then takes no snapshot."""
+    token = saves_references.set(False)
+    try:
+        yield
+    finally:
+        saves_references.reset(token)
 
 
 def as_tensor(reference: Reference) -> Tensor:

@@ -62,11 +62,19 @@ def integers(name: str, value: Any) -> Tensor:
     One that is on a GPU is returned as it is, since a prefetch of it is recognised by its memory.
     """
     tensor = _tensor(name, value)
+    if tensor.dtype is torch.uint64:  # it keeps its bits, as it does in a file that is loaded
+        tensor = tensor.view(torch.int64)
     if tensor.dtype is not torch.int64:
         if tensor.dtype not in _SMALLER_INTEGERS:
             raise InvalidTypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
         return tensor.long().contiguous() if tensor.is_cpu else tensor
     return tensor.contiguous() if tensor.is_cpu else tensor
+
+
+def signed(ids: Any) -> Any:
+    """Returns ids for a call of the store, with the bits of any uint64 kept as `integers` does."""
+    array = as_array("ids", ids)
+    return array.astype(np.int64) if array.dtype.kind == "u" else array
 
 
 def on_cpu(tensor: Tensor) -> Tensor:

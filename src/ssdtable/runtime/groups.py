@@ -77,6 +77,7 @@ class Groups:
         self._planners: dict[str | None, Planner] = {}  # by a batch's `pooling`
         self._version = -1  # of the store, when the caches were last fitted to its tables
         self._withdrawn = False
+        self._gives_zeros = False
         for members, slots in zip(features.by_width(), self._slots(place), strict=True):
             names, dim = [self.names[i] for i in members], features.tables[members[0]].dim
             fields, room = state_fields(optimizer, dim), self._room(members, slots, place)
@@ -172,6 +173,20 @@ class Groups:
                     group.cache.move(room)
                 self.place, self.non_finite, self._version = place, non_finite, -1
         self.join_shared_cache()
+
+    def give_zeros(self, wanted: bool) -> None:
+        """Decides whether lookups give zeros for the rows that the store would compute."""
+        if wanted != self._gives_zeros:
+            with self.handle.transaction(), self.place.allocating():
+                self._enter()
+                self.give_zeros_now(wanted)
+
+    def give_zeros_now(self, wanted: bool) -> None:
+        """Does the same in the caller's transaction."""
+        if wanted != self._gives_zeros:
+            for group in self.all:
+                group.cache.give_zeros(wanted)
+            self._gives_zeros = wanted
 
     def check(self, *, write: bool = False) -> None:
         """Raises unless the module and its store can be used. It needs no transaction."""

@@ -45,6 +45,7 @@ class ModuleShare:
         groups, binding = self._groups, self._binding
         groups.check()
         with self._on_stream():
+            groups.give_zeros_now(False)  # a row's first update starts from its initial values
             for group, whole, factors, stepping in self._updates():
                 gradient, counts = admit(groups, group, whole)
                 tables = []

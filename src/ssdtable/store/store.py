@@ -6,13 +6,13 @@ import json
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ssdtable._arguments import INT64_MIN, Progress, check_callback, checked_seed, integer
+from ssdtable._arguments import INT64_MIN, Progress, check_callback, checked_seed, integer, one_of
 from ssdtable._sizes import Size, parse_size
 from ssdtable.errors import InvalidTypeError, InvalidValueError, NotFoundError, StateError
 from ssdtable.store import arrays, opening
@@ -26,16 +26,18 @@ from ssdtable.store.files import PathLike, checked_path, storage_errors
 from ssdtable.store.history.copying import copy_snapshot
 from ssdtable.store.history.folder import LOCK, Folder
 from ssdtable.store.meta import checked_meta
-from ssdtable.store.rows import access, non_finite, overlapping
+from ssdtable.store.rows import access, known, nearest, non_finite, overlapping
 from ssdtable.store.rows import tokens as naming
 from ssdtable.store.table import Table, check_same_shape, dtype_name, table_list
 from ssdtable.store.tensors.choosing import Paths
 from ssdtable.store.tensors.finding import checked_places
 from ssdtable.store.tensors.from_files import Places
+from ssdtable.store.versions import Prepare, Versions
 from ssdtable.store.workspace import Settings, Workspace
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
 
     from ssdtable.store.arrays import Floats, Ids
 
@@ -55,6 +57,7 @@ class Store:
         if not isinstance(space, Workspace):
             raise InvalidTypeError("get a store from Store.create(path, ...) or Store.open(path)")
         self._space = space
+        self._versions = Versions(space)
         abandon = partial(opening.abandon, space)
         self._finalizer = weakref.finalize(self, space.transactions.finalize, abandon)
 
@@ -208,6 +211,13 @@ class Store:
         """Returns float32 rows, `[*ids.shape, dim]`. A row that is not stored is initial."""
         return overlapping.read(self._space, table, arrays.as_array("ids", ids))
 
+    def contains(self, table: str, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Returns, in the shape of `ids`, whether each has a row that is stored or is in a file.
+
+        An id that was never trained or written has none, and nor has one that expired.
+        """
+        return known.contains(self._space, table, arrays.as_array("ids", ids))
+
     def read_state(self, table: str, ids: ArrayLike) -> dict[str, Floats]:
         """Returns the rows' optimizer state by field: `[*ids.shape, dim]` or `[*ids.shape, 1]`."""
         given = arrays.as_array("ids", ids)
@@ -261,6 +271,38 @@ class Store:
     def _scan(self, table: str, chunk_bytes: int) -> Iterator[tuple[Ids, Floats]]:
         """As a method, it keeps the store from being collected until the scan ends."""
         yield from access.scan(self._space, table, chunk_bytes)
+
+    def topk(
+        self,
+        table: str,
+        queries: ArrayLike,
+        k: int,
+        *,
+        metric: str = "dot",
+        chunk_bytes: Size = CHUNK_BYTES,
+    ) -> tuple[Floats, Ids]:
+        """Returns `(scores, ids)` of each query's `k` best rows, among those that `contains` finds.
+
+        It is exact, and reads the whole table once. The best comes first, and of equal scores the
+        lowest id. A table with fewer than `k` rows gives them all.
+
+        Args:
+            queries: `[..., dim]`. Both results are `[..., k]`.
+            metric: "dot" for the inner product, or "cosine".
+            chunk_bytes: Bounds the memory for rows and their scores.
+        """
+        with self._space.transaction():
+            stored = self._space.catalog[table]
+        given = arrays.as_array("queries", queries)
+        flat, k = nearest.checked_queries(stored.table, given), integer("k", k, 1)
+        metric = one_of("metric", metric, nearest.METRICS)
+        # A third is for the chunk being read, one for that being scored, and one for the scores.
+        third = parse_size("chunk_bytes", chunk_bytes, 3 * access.scan_row_bytes(stored)) // 3
+        with self.pinned():
+            chunks = known.chunks(self._space, table, third)
+            scores, ids = nearest.top_rows(table, chunks, flat, k, metric, third)
+        shape = *given.shape[:-1], ids.shape[1]
+        return scores.reshape(shape), ids.reshape(shape)
 
     def ids_of(self, table: str, tokens: Iterable[str | bytes], missing: int | None = None) -> Ids:
         """Returns the ids of tokens. One that the table lacks gets `missing`, or is an error."""
@@ -347,14 +389,21 @@ class Store:
             return expire(self._space, list(self.tables) if table is None else [table], steps)
 
     def publish(
-        self, destination: PathLike, dtype: str | None = None, *, progress: Progress | None = None
+        self,
+        destination: PathLike,
+        dtype: str | None = None,
+        *,
+        progress: Progress | None = None,
+        dense: PathLike | None = None,
     ) -> Published:
         """Commits, then makes or updates a read-only store for serving, without optimizer state.
 
         `dtype` may also be "int8" or "int4". By default a table keeps the one that it has there.
+        `dense` is a safetensors file of a model's other weights, to copy into the same commit.
         """
         check_callback(progress)
         folder, dtype = self._outside(destination), dtype and dtype_name(dtype)
+        weights = None if dense is None else checked_path(dense)
         if not self.read_only:
             self.commit()
         settings = self._space.settings
@@ -369,6 +418,7 @@ class Store:
             if not is_ours:
                 raise StateError(f"the store at {self.path} was replaced while it was open")
             with opening.publisher(folder, settings, self.seed) as target:
+                target.set_dense(weights or source._space.head.dense)
                 return publish(source._space, target, dtype, progress)
 
     def _outside(self, path: PathLike) -> Path:
@@ -394,20 +444,18 @@ class Store:
                 space.commit()
 
     def refresh(self) -> bool:
-        """Moves a reader, and its modules, on to the last commit. Returns whether that was new."""
-        space = self._space
-        with space.transaction(), storage_errors():
-            if not self.read_only or space.settings.snapshot is not None:
-                return False
-            commit, pin = space.folder.pin_head()
-            with ExitStack() as pinned:
-                pinned.enter_context(pin)
-                if commit.id == space.head.id:
-                    return False
-                space.check_can_switch(commit.check().manifest, "the last commit")
-                space.switch(commit, pin)
-                pinned.pop_all()
-            return True
+        """Moves a reader, and its modules, on to the last commit. Returns whether that was new.
+
+        It waits for other threads' `pinned` blocks to end.
+        """
+        return self._versions.refresh()
+
+    def pinned(self) -> AbstractContextManager[None]:
+        """Keeps a reader on its commit for a `with` block, such as one whole forward pass.
+
+        Any number of threads may be in such blocks at once. A writer's own changes still show.
+        """
+        return self._versions.pinned()
 
     def compact(self) -> None:
         """Rewrites the store without its outdated rows. Their disk is free after a commit."""
@@ -502,3 +550,8 @@ def workspace_of(store: object) -> Workspace:
     if not isinstance(store, Store):
         raise InvalidTypeError(f"store must be a Store, from Store.open(path), not {store!r}")
     return store._space
+
+
+def follow_dense_weights(store: Store, follower: object, prepare: Prepare) -> bool:
+    """See `Versions.follow`."""
+    return store._versions.follow(follower, prepare)

@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
-from ssdtable._arguments import INT64_MIN, Progress
+from ssdtable._arguments import Progress
 from ssdtable._sizes import MIB, Size
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.bulk import assembling
@@ -13,10 +11,10 @@ from ssdtable.store.bulk.assembling import Area, Block
 from ssdtable.store.bulk.init import bulk_init, check_bulk_init
 from ssdtable.store.bulk.load import PIECE_BYTES, Loader, load_budget
 from ssdtable.store.bulk.staging import Job, disk_bytes, staged
-from ssdtable.store.rows import access, blocks
+from ssdtable.store.rows import blocks, known
 from ssdtable.store.rows.blocks import Columns
 from ssdtable.store.store import Store, workspace_of
-from ssdtable.store.table import Table, ids_in_files
+from ssdtable.store.table import Table
 
 __all__ = [
     "PIECE_BYTES",
@@ -76,17 +74,7 @@ def start_again(store: Store, table: Table) -> None:
 
 def chunks(store: Store, name: str, *, dense: bool) -> Iterator[tuple[Ids, Floats]]:
     """Yields a table's stored rows and those in its files or, if `dense`, all of a bounded one."""
-    space = workspace_of(store)
-    stored = space.catalog[name]
-    count = (stored.table.rows or 0) if dense else len(ids_in_files(stored.table))
-    if count and not dense:
-        yield from access.scan(space, name, _CHUNK_BYTES, stop=0)
-    step = max(1, _CHUNK_BYTES // access.scan_row_bytes(stored))
-    for start in range(0, count, step):
-        ids = range(start, min(start + step, count))
-        yield np.arange(ids.start, ids.stop), read_block(store, Columns(name), ids)
-    if not dense:
-        yield from access.scan(space, name, _CHUNK_BYTES, count or INT64_MIN)
+    return known.chunks(workspace_of(store), name, _CHUNK_BYTES, dense=dense)
 
 
 def read_block(store: Store, columns: Columns, ids: range) -> Floats:

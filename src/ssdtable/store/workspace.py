@@ -22,7 +22,7 @@ from ssdtable.store import files
 from ssdtable.store.catalog import Catalog
 from ssdtable.store.engines import compaction
 from ssdtable.store.engines.tuning import Tuning
-from ssdtable.store.history.commit import ROWS, Commit
+from ssdtable.store.history.commit import ROWS, Commit, describe_file
 from ssdtable.store.history.folder import LOCK, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
@@ -61,6 +61,7 @@ class Workspace:
         self.snapshots = Snapshots(self.folder)
         self.transactions = Transactions(self.folder, partial(_why_read_only, settings, catalog))
         self.transaction = self.transactions.transaction
+        self._dense: Path | None = None  # the file of dense weights for the next commit
         self.caches = Caches()
         self.sketches = Sketches()
         shares = Tuning(settings.io_memory, settings.io_threads, False)
@@ -190,7 +191,7 @@ class Workspace:
             compaction.merge_small_files(storage.engine)
         self._save_rows(pausing=False)  # a signal handler may have changed some
         with self.changing(), files.storage_errors():
-            self.head = self.folder.commit(after, self.catalog.seal, storage.engine)
+            self.head = self.folder.commit(after, self.catalog.seal, storage.engine, self._dense)
             self.catalog.mark_saved()
         self.init_files.keep(self.catalog)
         wanted = self._fitted(storage.tuning, self.head)
@@ -202,6 +203,18 @@ class Workspace:
         self.sketches.keep({stored.counts for stored in self.catalog})
         self.sketches.save(self.storage.queue)
         self.flush(pausing=pausing)
+
+    def set_dense(self, file: Path | None) -> None:
+        """Gives a published store's next commit a copy of this file of dense weights."""
+        known = self.head.record.get("dense") if self.folder.holds_store() else None
+        if known and not file:
+            raise InvalidValueError(
+                f"{self.folder.root} has dense weights, which would no longer match its tables; "
+                "publish the model with ssdtable.publish, or use a new folder"
+            )
+        self._dense = file
+        if file and describe_file(file) != known:
+            self.catalog.note_change()
 
     def snapshot(self, name: str) -> None:
         with files.storage_errors():

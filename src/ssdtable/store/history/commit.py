@@ -25,7 +25,9 @@ FORMAT = 1
 FILES_FORMAT = 2  # only for a commit with a table that starts from files
 
 ROWS = "rocksdb"
+DENSE = "dense.safetensors"
 _TAIL_BYTES = 2048
+_BLOCK_BYTES = 2**20
 _RECORD = "manifest.json"
 CHECKSUM = "manifest.sha256"
 
@@ -56,7 +58,7 @@ class Commit:
         """Writes the record for the checkpoint in `path`, and makes the folder durable."""
         listing: dict[str, dict[str, object]] = {}
         for file in sorted((path / ROWS).iterdir()):
-            listing[file.name] = {"bytes": file.stat().st_size, "sha256": _file_hash(file)}
+            listing[file.name] = describe_file(file)
             if not _is_sst(file.name):  # RocksDB syncs an SST before it uses it
                 files.sync(file)
         record = {
@@ -68,6 +70,9 @@ class Commit:
             "entries": entries,
             "files": listing,
         }
+        if (path / DENSE).exists():
+            record["dense"] = describe_file(path / DENSE)
+            files.sync(path / DENSE)
         data = json.dumps(record, indent=1).encode()
         files.sync(path / ROWS)
         files.write(path / _RECORD, data)
@@ -97,6 +102,11 @@ class Commit:
         return [self.path / ROWS / name for name in self.record["files"]]
 
     @property
+    def dense(self) -> Path | None:
+        """The file of a model's dense weights, if they were published with its tables."""
+        return self.path / DENSE if "dense" in self.record else None
+
+    @property
     def ssts(self) -> list[Path]:
         return [path for path in self.file_paths if _is_sst(path.name)]
 
@@ -106,8 +116,10 @@ class Commit:
 
     def damage(self) -> dict[Path, str]:
         """Returns what is wrong with its files, short of reading the SSTs."""
-        found = {}
-        for path, expected in zip(self.file_paths, self.record["files"].values(), strict=True):
+        found, listed = {}, dict(zip(self.file_paths, self.record["files"].values(), strict=True))
+        if self.dense:
+            listed[self.dense] = self.record["dense"]
+        for path, expected in listed.items():
             if not path.is_file():
                 found[path] = "is missing"
             elif (size := path.stat().st_size) != expected["bytes"]:
@@ -131,7 +143,7 @@ class Commit:
     def clone(self, target: Path) -> None:
         target.mkdir()
         self.clone_rows(target / ROWS)
-        for name in (_RECORD, CHECKSUM):
+        for name in (_RECORD, CHECKSUM, *([DENSE] if self.dense else [])):
             files.copy(self.path / name, target / name)
         files.sync(target)
 
@@ -160,7 +172,15 @@ def _file_hash(path: Path) -> str:
     with path.open("rb") as file:
         if _is_sst(path.name):
             file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-        return _sha256(file.read())
+        digest = hashlib.sha256()
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+        return digest.hexdigest()
+
+
+def describe_file(path: Path) -> dict[str, object]:
+    """Returns what a record says of a file."""
+    return {"bytes": path.stat().st_size, "sha256": _file_hash(path)}
 
 
 def _read(path: Path) -> bytes:

@@ -41,6 +41,7 @@ from ssdtable.store.engines.properties import estimated_keys
 from ssdtable.store.engines.protocol import Engine
 from ssdtable.store.history.commit import (
     CHECKSUM,
+    DENSE,
     FILES_FORMAT,
     FORMAT,
     ROWS,
@@ -263,12 +264,16 @@ class Folder:
         if self._writer and not self.is_lost():
             files.remove(self.staging)
 
-    def commit(self, after: int, seal: Callable[[str], Manifest], engine: Engine) -> Commit:
+    def commit(
+        self, after: int, seal: Callable[[str], Manifest], engine: Engine, dense: Path | None
+    ) -> Commit:
         """Commits the engine's rows. `seal` is given the commit's id, and returns its manifest."""
         number, commit_id = max(after, self._last_number()) + 1, secrets.token_hex(8)
         path = self._new_commit_path(number, commit_id)
         path.mkdir()
         engine.checkpoint(path / ROWS)
+        if dense:
+            files.copy(dense, path / DENSE)
         commit = Commit.seal(path, number, commit_id, seal(commit_id), estimated_keys(engine))
         self.make_current(commit)
         return commit

@@ -14,6 +14,7 @@ from ssdtable.errors import (
     InvalidValueError,
     NotFoundError,
     SsdtableWarning,
+    StateError,
 )
 from ssdtable.store.files import storage_errors
 from ssdtable.store.history.commit import FORMAT, Commit, check_format
@@ -132,6 +133,9 @@ def return_to(space: Workspace, request: Request, others: Callable[[], Iterable[
     with space.transactions.job(), storage_errors():
         if {name: space.catalog[name].revision for name in sources} == reference.revisions:
             return
+        if space.catalog.published:
+            _check_published_from(space, request)
+            return
         snapshot, pin = _find(space.folder.root, reference)
         with pin:
             theirs, requests = snapshot.check().manifest, [request]
@@ -142,6 +146,18 @@ def return_to(space: Workspace, request: Request, others: Callable[[], Iterable[
                 for name, source in each.sources().items():
                     _check_fits(theirs.tables[source], space.catalog[name].table, each.optimizer)
             restore_tables(space, snapshot, sources)
+
+
+def _check_published_from(space: Workspace, request: Request) -> None:
+    """A published store cannot go back, but may be of the very tables that a checkpoint names."""
+    for name, source in request.sources().items():
+        origin = space.catalog[name].origin
+        if not origin or origin.revision != request.reference.revisions[source]:
+            raise StateError(
+                f'table "{name}" at {space.folder.root} was published at another step than that '
+                "of the state_dict; ssdtable.publish and ssdtable.refresh keep a model's dense "
+                "weights with its tables"
+            )
 
 
 def _check_fits(saved: StoredTable, table: Table, optimizer: str | None) -> None:
