@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -93,6 +94,21 @@ def test_a_table_of_95_gib_in_512_tensors_takes_little_memory_and_few_descriptor
     last, added_mib = run_python(code, folder, path)
     assert last == list(range(128))
     assert added_mib < 64
+
+
+def test_threads_read_while_the_files_are_checked_again(tmp_path):
+    np.save(tmp_path / "a.npy", rows := np.arange(2**22, dtype="f4").reshape(-1, 2))
+    table = Table("t", *rows.shape, init=FromFiles(tmp_path / "a.npy"))
+
+    def read(seed):
+        ids = np.random.default_rng(seed).integers(len(rows), size=2000)
+        return same_bits(store.read("t", ids), rows[ids])
+
+    with Store.create(tmp_path / "store", [table]) as store, ThreadPoolExecutor(3) as pool:
+        results = pool.map(read, range(12))
+        for _ in range(3):
+            ssdtable.EmbeddingTables([table], store=store, cache="1MiB", optimizer=None).close()
+        assert all(results)
 
 
 def test_shards_growth_and_padding(rows, init, path):
