@@ -220,7 +220,7 @@ def test_bulk_init_keeps_training_and_frees_the_files(rows, init, folder, path, 
         module.store.bulk_init()
     save_checkpoint(folder, seed=1)
     assert format_of(path) == 1
-    with pytest.raises(InvalidValueError, match="was copied from other files"):
+    with pytest.raises(InvalidValueError, match="started from other files"):
         opened(init=FromFiles(folder, PATTERN))
     with opened(init=init) as module:
         store = module.store
@@ -237,6 +237,17 @@ def test_bulk_init_that_overwrites_discards_the_stored_rows(rows, store):
     store.grow("t", None)
     store.bulk_init("t", overwrite=True)
     assert same_bits(stored(store, "t")[1], rows)
+
+
+def test_a_load_keeps_the_files_rows_unless_it_overwrites(rows, init, store, path):
+    store.bulk_load("t", ([1], np.ones((1, DIM))))
+    assert same_bits(store.read("t", [0]), rows[:1])
+    for _ in range(2):
+        store.bulk_load("t", ([2], np.ones((1, DIM))), overwrite=True)
+        with ssdtable.Embedding(ROWS, DIM, name="t", store=store, init=init, optimizer=None) as m:
+            assert m.read(range(3))[:, 0].tolist() == [0, 0, 1]
+    store.commit()
+    assert format_of(path) == 1
 
 
 def test_every_export_has_the_files_rows_and_none_replaces_the_files(rows, store, folder, tmp_path):

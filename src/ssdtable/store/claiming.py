@@ -93,8 +93,8 @@ def _checked_files(space: Workspace, stored: StoredTable, given: Init) -> Places
         check_same_files(name, recorded, init)
         space.init_files.check(name, init)
         return {} if init.paths == recorded.paths else places_of(recorded, init.paths)
-    if isinstance(given, FromFiles) and stored.copied_from != digest_of(given):
-        start = "was copied from other files" if stored.copied_from else f"starts from {recorded}"
+    if isinstance(given, FromFiles) and stored.former_files != digest_of(given):
+        start = "started from other files" if stored.former_files else f"starts from {recorded}"
         raise InvalidValueError(
             f'table "{name}" in the store at {space.folder.root} {start}, and not from {given}; '
             "use a new store or another name, or leave init= out to take the table as it is"

@@ -11,7 +11,7 @@ from ssdtable.errors import InvalidValueError, NewerFormatError
 from ssdtable.store import init
 from ssdtable.store.fields import Field, Layout
 from ssdtable.store.table import DTYPES, QUANTIZED, Shard, Table
-from ssdtable.store.tensors.from_files import FromFiles, Places, moved, places_of
+from ssdtable.store.tensors.from_files import FromFiles, Places, digest_of, moved, places_of
 
 _MOST_LAYOUTS = 256  # a tag is one byte
 # The attributes of a Table, and of a StoredTable, that are JSON as they are.
@@ -67,7 +67,7 @@ class StoredTable(NamedTuple):
     counted_step: int = 0  # at which its sketch last started again
     written_step: int = 0  # of its last load, whose rows have no `LAST_STEP`
     origin: Origin | None = None
-    copied_from: str | None = None  # the digest of the files whose rows bulk init copied in
+    former_files: str | None = None  # the digest of the files that it no longer starts from
 
     @property
     def stream(self) -> _core.Stream:
@@ -100,6 +100,14 @@ class StoredTable(NamedTuple):
             return self._replace(table=replace(self.table, init=now))
         return self
 
+    def without_files(self) -> StoredTable:
+        """Returns the table with zeros in place of the rows that it has in files."""
+        was = self.table.init
+        if not isinstance(was, FromFiles):
+            return self
+        table = replace(self.table, init=init.computed_part(was))
+        return self._replace(table=table, former_files=digest_of(was))
+
     def check_optimizer(self, optimizer: str) -> None:
         if self.optimizer not in (None, optimizer):
             raise InvalidValueError(
@@ -114,9 +122,10 @@ class StoredTable(NamedTuple):
         self.check_optimizer(optimizer)
         layouts = self.layouts if self.layouts[-1] == fields else (*self.layouts, fields)
         if len(layouts) > _MOST_LAYOUTS:
+            first = "bulk_init it, and then " if isinstance(self.table.init, FromFiles) else ""
             raise InvalidValueError(
                 f'table "{self.table.name}" has changed its optimizer {_MOST_LAYOUTS - 1} '
-                "times, which is the limit; bulk_load its scan() with overwrite=True"
+                f"times, which is the limit; {first}bulk_load its scan() with overwrite=True"
             )
         return self._replace(layouts=layouts, optimizer=optimizer)
 
@@ -143,7 +152,7 @@ class StoredTable(NamedTuple):
             **{key: getattr(self, key) for key in _OF_STORED},
             "origin": self.origin and self.origin._asdict(),
             "tokens": self.tokens and asdict(self.tokens),
-            **({"copied_from": self.copied_from} if self.copied_from else {}),
+            **({"former_files": self.former_files} if self.former_files else {}),
         }
 
     @classmethod
@@ -173,7 +182,7 @@ class StoredTable(NamedTuple):
             changes = tuple(Change(*each) for each in origin["changes"])
             origin = Origin(**origin | {"changes": changes})
         plain, key = {name: data[name] for name in _OF_STORED}, int(data["key"], 16)
-        plain["copied_from"] = data.get("copied_from")
+        plain["former_files"] = data.get("former_files")
         return cls(table, key=key, layouts=layouts, tokens=tokens, origin=origin, **plain)
 
 

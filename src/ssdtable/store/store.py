@@ -357,7 +357,8 @@ class Store:
                 pairs. Ids may come in any order; of repeated ones, the last wins. A list of str
                 or bytes in their place is of tokens, and new ones are numbered in order.
             chunk_bytes: Bounds the memory used beyond the source's own.
-            overwrite: Discards the table's other rows, and its tokens; otherwise they stay.
+            overwrite: Discards the table's other rows, those in files too, and its tokens;
+                otherwise they stay.
             progress: Called with the bytes of rows taken in, and their total or None.
         """
         check_callback(progress)

@@ -56,7 +56,9 @@ def loading(
     with exclusive(store, write=True), staged(space, job) as staging:
         is_new = space.catalog.get(table.name) is None
         target = (
-            staging.new_target(table) if is_new else staging.target(table.name, overwrite=overwrite)
+            staging.new_target(table)
+            if is_new
+            else staging.target_to_load(table.name, overwrite=overwrite)
         )
         yield Loader(staging, target, bounds, budget, expected)
 

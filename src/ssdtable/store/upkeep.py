@@ -81,7 +81,7 @@ def start_over(store: Store, name: str, rows: InitialRows) -> None:
                 cache.settle()
             space.caches.forget([name])
             stored = space.catalog[name].without_state()
-            space.catalog.put(stored._replace(table=table, key=rows.key, copied_from=None))
+            space.catalog.put(stored._replace(table=table, key=rows.key, former_files=None))
 
 
 def settle(store: Store) -> None:

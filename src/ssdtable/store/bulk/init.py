@@ -1,7 +1,6 @@
 """Bulk init: stores the rows that would otherwise be computed, or read from init files."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +13,11 @@ from ssdtable.store.arrays import Bytes
 from ssdtable.store.bulk.ranges import Range, write_ranges
 from ssdtable.store.bulk.staging import Job, SstSequence, Staging, disk_bytes, entry_bytes, staged
 from ssdtable.store.history.folder import Folder
-from ssdtable.store.init import computed_part
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.rows import access
 from ssdtable.store.rows.codec import Codec, keys_of, value_sizes
 from ssdtable.store.table import Table, ids_in_files
-from ssdtable.store.tensors.from_files import FromFiles, digest_of
+from ssdtable.store.tensors.from_files import FromFiles
 from ssdtable.store.workspace import Workspace
 
 
@@ -73,7 +71,7 @@ def bulk_init(
             for target in targets:
                 if target.table.name in kept:
                     _store_again(staging, target)
-            staging.finish(list(map(_without_files, targets)))
+            staging.finish([target.without_files() for target in targets])
 
 
 def _range(space: Workspace, target: StoredTable) -> Range:
@@ -97,11 +95,3 @@ def _store_again(staging: Staging, target: StoredTable) -> None:
     for ids, values, lengths in space.storage.entries(target.number, width):
         again.add(keys_of(target.number, ids), values, lengths)
     again.finish()
-
-
-def _without_files(target: StoredTable) -> StoredTable:
-    init = target.table.init
-    if not isinstance(init, FromFiles):
-        return target
-    table = replace(target.table, init=computed_part(init))
-    return target._replace(table=table, copied_from=digest_of(init))

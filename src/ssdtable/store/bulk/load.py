@@ -151,7 +151,7 @@ def bulk_load(
         budget = load_budget(table, chunk_bytes)
         parts, count = _parts(table, source)
         with staged(space) as staging:
-            target, kinds = staging.target(name, overwrite=overwrite), set()
+            target, kinds = staging.target_to_load(name, overwrite=overwrite), set()
             loader = Loader(staging, target, table, budget, count or 0)
             for part in _unlocked(space, parts):
                 for labels, rows in _pieces(table, part, min(PIECE_BYTES, budget // 4)):

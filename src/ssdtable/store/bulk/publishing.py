@@ -180,7 +180,7 @@ class _Update:
         changes = (*ours.origin.changes, change)[-_MOST_CHANGES:] if ours.origin else ()
         origin = Origin(theirs.trained_dtype, str(theirs.revision), changes)
         return ours._replace(
-            tokens=tokens, step=theirs.step, origin=origin, copied_from=theirs.copied_from
+            tokens=tokens, step=theirs.step, origin=origin, former_files=theirs.former_files
         )
 
     def _side_by_side(

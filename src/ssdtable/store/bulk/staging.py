@@ -73,6 +73,12 @@ class Staging:
         self._originals[name] = old = self.space.catalog[name]
         return StoredTable(old.table, self.take_numbers(), old.key) if overwrite else old
 
+    def target_to_load(self, name: str, *, overwrite: bool) -> StoredTable:
+        """As `target`, but a replacement has none of the rows in the table's files either."""
+        former = self.space.catalog[name].former_files
+        target = self.target(name, overwrite=overwrite)
+        return target._replace(former_files=former).without_files() if overwrite else target
+
     def new_target(self, table: Table) -> StoredTable:
         self._originals[table.name] = None
         with self.space.transaction():

@@ -53,7 +53,7 @@ def _copy(
     target = staging.target(name, overwrite=True)._replace(
         table=replace(source.table, name=name),
         key=source.key,
-        copied_from=source.copied_from,
+        former_files=source.former_files,
         step=source.step,
         written_step=source.written_step,
         counted_step=source.counted_step,
