@@ -77,7 +77,7 @@ def test_a_bad_call(builtin, message, call):
         ("cannot be int8.*publish", lambda: Store.create(None, [Table("t", 1, 1, "int8")])),
         ("cannot name a table", lambda: Table("", 1, 1)),
         ("cannot name a table", lambda: Table("a\nb", 1, 1)),
-        ("must be Uniform, Normal or Constant", lambda: Table("t", 1, 1, init=0.1)),
+        ("must be Uniform, Normal, Constant or FromFiles", lambda: Table("t", 1, 1, init=0.1)),
         ("overflows float16", lambda: Table("t", 1, 1, "float16", Normal(0, 20_000))),
         ("high is 0", lambda: Uniform(1, 0)),
         ("std is -1", lambda: Normal(0, -1)),
