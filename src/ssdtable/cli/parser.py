@@ -69,6 +69,11 @@ def _bulk(command: ArgumentParser) -> None:
     add("--resume", action="store_true", help="keep the files of a run that was stopped")
 
 
+def _header(command: ArgumentParser) -> None:
+    note = "whether a CSV has one; by default as it seems"
+    command.add_argument("--header", action=BooleanOptionalAction, help=note)
+
+
 def _init(command: ArgumentParser) -> None:
     add = command.add_argument
     _store(command)
@@ -88,14 +93,11 @@ def _load(command: ArgumentParser) -> None:
     add("--tensor", metavar="KEY", help="or a pattern with *; by default the only 2-D one")
     add("--in-place", action="store_true", help="copy no rows, and read them from the files")
     add("--id-column", metavar="C", help="a name, a number from 0, or none; by default id")
-    add("--vector-column", metavar="C", help="in a CSV, also FIRST:LAST")
+    add("--vector-column", metavar="C", help="or FIRST:LAST, for a column a value")
     add("--string-ids", action="store_true", help="keep ids as tokens even if they are integers")
-    add(
-        "--header",
-        action=BooleanOptionalAction,
-        help="whether a CSV has one; by default as it seems",
-    )
+    _header(command)
     add("--dtype", metavar="D", help="of a new table: float32, float16 or bfloat16")
+    add("--dry-run", action="store_true", help="print the layout and first rows; write nothing")
     _bulk(command)
     stored = command.add_mutually_exclusive_group().add_argument
     stored("--overwrite", action="store_true", help="replace all stored rows")
@@ -157,10 +159,13 @@ def _relocate(command: ArgumentParser) -> None:
 
 def _plan(command: ArgumentParser) -> None:
     add, default = command.add_argument, " (default: %(default)s)"
-    add("ids", metavar="IDS", help="npy, Parquet, CSV or a Criteo log")
+    add("ids", metavar="IDS", help="npy, Parquet, Arrow, CSV or a Criteo log")
     add("--dim", type=int, required=True, metavar="D")
     add("--batch-size", type=int, default=2048, metavar="N", help="samples a step" + default)
     add("--columns", nargs="+", metavar="C", help="names, or numbers from 0; by default all of ids")
+    note = "those that join several ids in a cell, or none; by default as they seem"
+    add("--bag-columns", nargs="+", metavar="C", help=note)
+    _header(command)
     add("--samples", type=int, default=10**6, metavar="N", help="to read at most" + default)
     add("--cache", nargs="+", metavar="SIZE", help="by default from one batch to every row")
     add("--dtype", default="float32", metavar="D", help=default)
