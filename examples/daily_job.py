@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -115,7 +116,7 @@ def run_in_memory(days: list[Day]) -> list[int]:
     tables = [nn.init.normal_(each.weight, std=0.01) for each in (model.users, model.items)]
     groups = [{"params": tables}, {"params": model.tower.parameters(), "lr": LR / 10}]
     optimizer, found = torch.optim.Adagrad(groups, LR), []
-    for day, (buyers, bought) in zip(numbered, numbered[1:], strict=False):
+    for day, (buyers, bought) in pairwise(numbered):
         train(model, optimizer, day)
         households, places = buyers.unique(return_inverse=True)
         with torch.no_grad():
@@ -127,7 +128,7 @@ def run_in_memory(days: list[Day]) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", nargs="?", type=Path, help="the package's transactions.parquet")
-    parser.add_argument("--days", type=int, default=365)
+    parser.add_argument("--days", type=int, default=90)
     parser.add_argument("--max-rows", type=int, default=20_000, help="that a table keeps")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compare", action="store_true", help="with torch's tables, in memory")

@@ -5,6 +5,8 @@ import runpy
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.processes import ROOT, run
@@ -86,3 +88,21 @@ def test_ratings_as_they_are_saved(tmp_path, header, separator):
         file.write_text(bad)
         with pytest.raises(ValueError, match=f"line 1 is '{bad}'"):
             read_ratings(file)
+
+
+def test_the_daily_job_recommends_as_well_as_torch(tmp_path, monkeypatch, capsys):
+    # Each of 8 kinds of household buys its own 10 products, and a few that nobody buys again.
+    random, count = np.random.default_rng(0), 6000
+    households = random.integers(80, size=count)
+    products = households % 8 * 10 + random.integers(10, size=count)
+    products[::20] = 1000 + np.arange(count // 20)
+    times = np.repeat(np.arange(4), count // 4).astype("datetime64[D]").astype("datetime64[s]")
+    columns = {"household_id": households, "product_id": products, "transaction_timestamp": times}
+    pq.write_table(pa.table(columns), file := tmp_path / "purchases.parquet")
+    options = [str(file), "--compare", "--max-rows", "160", "--folder", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["daily_job.py", *options])
+    runpy.run_path(ROOT / "examples/daily_job.py", run_name="__main__")
+    ours, theirs = numbers(r"recall@20 ([\d.]+)", out := capsys.readouterr().out)
+    assert ours == pytest.approx(theirs, abs=0.03)
+    assert ours > 0.85
+    assert numbers(r"(\d+) rows expired", out) == [80 + 300 - 160]
