@@ -4,6 +4,7 @@ Changes are made inside a transaction. Any thread may read, since entries are im
 in place before `version` moves on.
 """
 
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -122,6 +123,10 @@ class Catalog:
             self._entries[name] = self._entries[name]._replace(revision=None, **counters)
         self.changed = True
 
+    def note_update(self, name: str, step: int) -> None:
+        """Notes that rows now count as updated at `step`, which may have been committed before."""
+        self.note_change(name, step_times=self._entries[name].step_times.reopened(step))
+
     def train_with(self, name: str, optimizer: str, fields: Layout) -> None:
         stored = self._entries[name]
         if (trained := stored.trained_with(optimizer, fields)) is not stored:
@@ -143,9 +148,12 @@ class Catalog:
 
     def seal(self, commit_id: str) -> Manifest:
         """Returns the manifest for a commit, whose id becomes the changed tables' revision."""
+        now = time.time()
         for stored in self:
             if stored.revision is None:
-                self._entries[stored.table.name] = stored._replace(revision=commit_id)
+                times = stored.step_times.committed(stored.step, now)
+                sealed = stored._replace(revision=commit_id, step_times=times)
+                self._entries[stored.table.name] = sealed
         return self.manifest()
 
     def mark_saved(self) -> None:

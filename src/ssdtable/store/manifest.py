@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from ssdtable import _core
 from ssdtable.errors import InvalidValueError, NewerFormatError
 from ssdtable.store import init
 from ssdtable.store.fields import Field, Layout
+from ssdtable.store.step_times import StepTimes
 from ssdtable.store.table import DTYPES, QUANTIZED, Shard, Table
 from ssdtable.store.tensors.from_files import FromFiles, Places, digest_of, moved, places_of
 
@@ -68,6 +70,7 @@ class StoredTable(NamedTuple):
     written_step: int = 0  # of its last load, whose rows have no `LAST_STEP`
     origin: Origin | None = None
     former_files: str | None = None  # the digest of the files that it no longer starts from
+    step_times: StepTimes = StepTimes()
 
     @property
     def stream(self) -> _core.Stream:
@@ -133,7 +136,12 @@ class StoredTable(NamedTuple):
         """Returns the table with every row's optimizer state reset. No row needs rewriting."""
         layouts = tuple(tuple(replace(f, name=None) for f in layout) for layout in self.layouts)
         return self._replace(
-            layouts=layouts, optimizer=None, step=0, counted_step=0, written_step=0
+            layouts=layouts,
+            optimizer=None,
+            step=0,
+            counted_step=0,
+            written_step=0,
+            step_times=StepTimes(),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -150,13 +158,15 @@ class StoredTable(NamedTuple):
             "layouts": [[asdict(f) for f in layout] for layout in self.layouts],
             **{key: getattr(table, key) for key in _OF_TABLE},
             **{key: getattr(self, key) for key in _OF_STORED},
+            "step_times": self.step_times.to_json(),
             "origin": self.origin and self.origin._asdict(),
             "tokens": self.tokens and asdict(self.tokens),
             **({"former_files": self.former_files} if self.former_files else {}),
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> StoredTable:
+    def from_json(cls, data: dict[str, Any], committed: float) -> StoredTable:
+        """A table that has no times of its own is as old as its commit, at `committed`."""
         layouts = tuple(tuple(Field(**f) for f in layout) for layout in data["layouts"])
         if (
             data["init_version"] != init.VERSION
@@ -183,6 +193,7 @@ class StoredTable(NamedTuple):
             origin = Origin(**origin | {"changes": changes})
         plain, key = {name: data[name] for name in _OF_STORED}, int(data["key"], 16)
         plain["former_files"] = data.get("former_files")
+        plain["step_times"] = StepTimes.from_json(data.get("step_times", {data["step"]: committed}))
         return cls(table, key=key, layouts=layouts, tokens=tokens, origin=origin, **plain)
 
 
@@ -214,6 +225,8 @@ class Manifest(NamedTuple):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Manifest:
-        tables = {table["name"]: StoredTable.from_json(table) for table in data["tables"]}
+        """Takes a commit's whole record."""
+        committed = datetime.fromisoformat(data["time"]).timestamp() + 1  # it was rounded down
+        tables = {each["name"]: StoredTable.from_json(each, committed) for each in data["tables"]}
         published = data["published"] and Publication(**data["published"])
         return cls(data["seed"], data["uuid"], tables, data["next_number"], data["meta"], published)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ssdtable._arguments import INT64_MIN, Progress, check_callback, checked_seed, integer, one_of
+from ssdtable._durations import Duration
 from ssdtable._sizes import Size, parse_size
 from ssdtable.errors import InvalidTypeError, InvalidValueError, NotFoundError, StateError
 from ssdtable.store import arrays, opening
-from ssdtable.store.bulk.expiry import expire
+from ssdtable.store.bulk.expiry import checked_limits, expire
 from ssdtable.store.bulk.init import bulk_init
 from ssdtable.store.bulk.load import bulk_load
 from ssdtable.store.bulk.publishing import Published, publish
@@ -380,14 +381,26 @@ class Store:
         with self._space.transaction(write=True):
             access.drop(self._space, [table])
 
-    def expire(self, steps: int, *, table: str | None = None) -> int:
-        """Returns the rows that the last `steps` steps have not updated to their initial values.
+    def expire(
+        self,
+        steps: int | None = None,
+        *,
+        table: str | None = None,
+        older_than: Duration | None = None,
+        max_rows: int | None = None,
+    ) -> int:
+        """Returns the rows that pass any of these limits to their initial values, and counts them.
 
-        By default it takes every table, each by its own steps. It gives the number of rows.
+        Args:
+            steps: Keeps only the rows that the table's last `steps` steps updated.
+            table: By default it takes every table, and applies the limits to each by itself.
+            older_than: Keeps only the rows updated within this time, such as "30d" or a
+                `timedelta`. An update dates from the commit that saved it.
+            max_rows: Keeps at most this many rows, those that were updated last.
         """
-        steps = integer("steps", steps, 1)
+        limits = checked_limits(steps, older_than, max_rows)
         with self._space.transaction(write=True):
-            return expire(self._space, list(self.tables) if table is None else [table], steps)
+            return expire(self._space, list(self.tables) if table is None else [table], limits)
 
     def publish(
         self,

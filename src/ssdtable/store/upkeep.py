@@ -43,6 +43,8 @@ def drop_all(store: Store) -> None:
 def set_step(store: Store, names: Iterable[str], step: int) -> None:
     with (space := workspace_of(store)).transaction(write=True):
         for name in names:
+            if step < space.catalog[name].step:
+                space.catalog.note_update(name, step)
             space.catalog.note_change(name, step=step)
 
 

@@ -140,7 +140,8 @@ class Staging:
         fields = zip(target._fields, was, target, strict=True)
         changes: dict[str, Any] = {field: new for field, old, new in fields if new != old}
         merged = now._replace(**changes)
-        return merged._replace(written_step=merged.step, revision=None)
+        times = merged.step_times.reopened(merged.step)
+        return merged._replace(written_step=merged.step, step_times=times, revision=None)
 
     def _expendable(self, path: Path) -> Path:
         """Ingesting takes a file away, and a kept one must stay until the commit."""

@@ -57,6 +57,7 @@ def _copy(
         step=source.step,
         written_step=source.written_step,
         counted_step=source.counted_step,
+        step_times=source.step_times,
         revision=source.revision if name == source.table.name else None,
     )
     if source.optimizer:

@@ -55,8 +55,10 @@ def put(
     space: Workspace, stored: StoredTable, codec: Codec, addresses: Addresses, records: Records
 ) -> None:
     """Queues rows that are in no cache. For expiry, it counts as an update of them."""
+    step = stored.step if LAST_STEP in stored.fields else stored.written_step
     if LAST_STEP in stored.fields:
-        records.state.view(np.uint32)[:, -1] = stored.step % 2**32
+        records.state.view(np.uint32)[:, -1] = step % 2**32
+    space.catalog.note_update(stored.table.name, step)
     space.storage.queue.put(codec.keys(addresses), codec.encode(addresses, records))
 
 
