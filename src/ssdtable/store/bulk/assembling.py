@@ -72,8 +72,9 @@ def assemble(staging: Staging, name: str, area: Area, blocks: Sequence[Block]) -
             ]
             if index == 0:
                 target = _follow(target, area, sources[0])
-                staging.space.find_new_files([target])
-                target = target.with_files_at(staging.space.catalog.file_places())
+                if isinstance(target.table.init, FromFiles):
+                    staging.space.find_new_files([target])
+                    target = target.with_files_at(staging.space.catalog.file_places())
             _check_same_files(target, sources)
             codec = Codec([target], target.fields)
             for ids, found in _stored_rows(sources, range(start, stop)):

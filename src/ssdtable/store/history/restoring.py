@@ -41,7 +41,11 @@ def restore_tables(space: Workspace, snapshot: Commit, sources: Mapping[str, str
     )
     with closing(source), staged(space) as staging:
         names, files = [n for n in sources if n in renamed or n not in alike], SstSequence(staging)
-        copies = [_copy(source, theirs[sources[name]], staging, name, files) for name in names]
+        places = space.catalog.file_places()
+        copies = [
+            _copy(source, theirs[sources[name]].with_files_at(places), staging, name, files)
+            for name in names
+        ]
         files.finish()
         staging.finish(copies)
 
@@ -49,7 +53,6 @@ def restore_tables(space: Workspace, snapshot: Commit, sources: Mapping[str, str
 def _copy(
     storage: Storage, source: StoredTable, staging: Staging, name: str, files: SstSequence
 ) -> StoredTable:
-    source = source.with_files_at(staging.space.catalog.file_places())
     target = staging.target(name, overwrite=True)._replace(
         table=replace(source.table, name=name),
         key=source.key,
