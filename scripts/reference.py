@@ -9,15 +9,25 @@ from typing import Any
 
 from ssdtable.optim import Optimizer
 
-MODULES = ("ssdtable", "ssdtable.optim", "ssdtable.formats", "ssdtable.fbgemm", "ssdtable.torchrec")
+MODULES = (
+    "ssdtable",
+    "ssdtable.optim",
+    "ssdtable.formats",
+    "ssdtable.fbgemm",
+    "ssdtable.torchrec",
+    "ssdtable.transformers",
+)
 # Classes that users meet, as bases, and do not import.
 MET = (
     "ssdtable.nn.module.TableModule",
     "ssdtable.nn.single_table.SingleTable",
 )
 RESULTS = ("Loaded", "Published")
-# Overrides of torch's methods that add nothing for a user.
-INHERITED = ("extra_repr", "named_parameters", "add_param_group", "zero_grad")
+# Overrides of torch's and transformers' methods that add nothing for a user.
+INHERITED = (
+    *("extra_repr", "named_parameters", "add_param_group", "zero_grad"),
+    *("train", "create_optimizer", "get_batch_samples", "training_step", "save_model"),
+)
 
 HEADING = """# API reference
 

@@ -9,12 +9,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ssdtable.errors import SsdtableWarning, StateError
+from ssdtable.errors import InvalidValueError, SsdtableWarning, StateError
 from ssdtable.nn.module import TableModule, dense_parameters
+from ssdtable.store import FromFiles
+from ssdtable.store.files import PathLike, checked_path
 
 _CALL = "ssdtable.transformers.save_pretrained"
 _saver = ContextVar[Callable[..., None] | None]("saver", default=None)
@@ -33,6 +36,47 @@ def adapt(model: nn.Module) -> None:
 def tables_of(model: nn.Module) -> dict[str, TableModule]:
     """Returns the modules whose rows are in a store, by their dotted names."""
     return {name: each for name, each in model.named_modules() if isinstance(each, TableModule)}
+
+
+def saves_adapters(model: nn.Module) -> bool:
+    """Returns whether the model's own `save_pretrained` writes PEFT's adapters alone."""
+    is_wrapped = any(kind.__module__.startswith("peft.") for kind in type(model).__mro__)
+    return is_wrapped or bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def check_spares_the_tables(model: nn.Module, folder: PathLike) -> None:
+    """Raises if saving a checkpoint to `folder` could replace a file that a table is read from."""
+    inside = {file.resolve() for file in checked_path(folder).glob("*.safetensors")}
+    for store in {module.store for module in tables_of(model).values()}:
+        for table in store.tables.values():
+            sources = table.init.paths if isinstance(table.init, FromFiles) else ()
+            if taken := inside & {source.resolve() for source in sources}:
+                raise InvalidValueError(
+                    f'table "{table.name}" is read from {min(taken)}, which saving to {folder} '
+                    "could replace; save to another folder"
+                )
+
+
+@contextmanager
+def without_tables(model: nn.Module) -> Iterator[None]:
+    """Keeps the tables out of `state_dict()`, which then neither commits nor takes a snapshot."""
+    tables = tables_of(model).values()
+    try:
+        for table in tables:
+            vars(table)["_save_to_state_dict"] = partial(_save_all_but_rows, table)
+        yield
+    finally:
+        for table in tables:
+            vars(table).pop("_save_to_state_dict", None)
+
+
+def _save_all_but_rows(table: TableModule, state: dict[str, Any], prefix: str, keep: bool) -> None:
+    """A subclass may have parameters and buffers of its own."""
+    nn.Module._save_to_state_dict(table, state, prefix, keep)
+    dense = set(dense_parameters(table))
+    for name, parameter in table.named_parameters():
+        if parameter not in dense:
+            del state[prefix + name]
 
 
 @contextmanager
@@ -85,9 +129,10 @@ class _SavePretrained:
             raise StateError(f"the model has been deleted; keep it, and call {_CALL}")
         if saver := _saver.get():
             return saver(host, save_directory, *others, **named)
-        if getattr(host, "_hf_peft_config_loaded", False):
+        if saves_adapters(host):
             _warn_of_adapters(host)
         else:
+            check_spares_the_tables(host, save_directory)
             warnings.warn(
                 f"save_pretrained leaves out the rows of {list(tables_of(host))}, which are in a "
                 f"store, so transformers would load random ones; call {_CALL}(model, folder), "
