@@ -81,7 +81,7 @@ def _class_for(theirs: type) -> type[SingleTable]:
             theirs,
             _class_for(nn.Embedding if issubclass(theirs, nn.Embedding) else nn.EmbeddingBag),
         )
-    return type(theirs)(theirs.__name__, bases, {"__reduce_ex__": reduce, "__module__": __name__})  # type: ignore[misc, no-any-return]
+    return type(theirs)(theirs.__name__, bases, {"__reduce_ex__": reduce, "__module__": __name__})
 
 
 def _blank(theirs: type) -> SingleTable:
