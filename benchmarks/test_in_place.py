@@ -147,22 +147,22 @@ def test_cold_rows(benchmark, checkpoint, folder, scale, page):
     )
 
 
-def opening(path, folder):
-    """Returns the seconds and the memory from the files' names to a module's first row."""
+def openings(checkpoint, path):
+    """Returns the time from the files' names to a first row, and the peak memory added so far."""
     with ssdtable.Embedding(1, DIM, optimizer=None) as module:  # which imports all that it needs
         module(torch.tensor([0]))
-    before, start = peak_memory_mib(), time.perf_counter()
-    with in_place(folder, path) as module:
-        module(torch.tensor([0]))
-        return time.perf_counter() - start, peak_memory_mib() - before
+    before, rows = peak_memory_mib(), []
+    for label in ("A new store", "The same store again"):
+        checkpoint.leave_the_page_cache()
+        start = time.perf_counter()
+        with in_place(checkpoint.folder, path) as module:
+            module(torch.tensor([0]))
+            elapsed = time.perf_counter() - start
+        rows.append((label, f"{elapsed * 1000:.0f}", f"{peak_memory_mib() - before:.0f}"))
+    return rows
 
 
 def test_opening(benchmark, checkpoint, folder, page):
-    def line(label):
-        checkpoint.leave_the_page_cache()
-        found = in_new_process(opening, folder / "store", checkpoint.folder)
-        return label, f"{found[0] * 1000:.0f}", f"{found[1]:.0f}"
-
-    rows = benchmark.pedantic(lambda: [line("A new store"), line("The same store again")])
+    rows = benchmark.pedantic(in_new_process, (openings, checkpoint, folder))
     size = f"{checkpoint.rows * ROW_BYTES / 2**30:.0f} GiB in {FILES * TENSORS_PER_FILE} tensors"
     page.table("in-place-opening", (size, "ms to the first row", "MiB of memory added"), *rows)
