@@ -20,6 +20,12 @@ IDS = torch.tensor([1, 2, 2])
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
+@pytest.fixture(autouse=True)
+def not_on_the_stand_in(device):
+    if device == "standin":
+        pytest.skip("torch's writer takes the stand-in for a real GPU, and uses its streams")
+
+
 @contextmanager
 def opened(path, **options):
     torch.manual_seed(0)

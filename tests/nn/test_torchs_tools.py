@@ -22,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
+def shared(tmp_path_factory, pytestconfig):
+    if pytestconfig.getoption("--device") != "cpu":
+        pytest.skip("no answer depends on the device")
     options = {"mode": "sum", "optimizer": SGD(), "path": tmp_path_factory.mktemp("tools")}
     with ssdtable.EmbeddingBag.from_pretrained(WEIGHT, False, **options) as bag:
         yield bag

@@ -97,7 +97,9 @@ def test_its_hooks_run(trained):
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
-def test_a_copy_has_its_state_and_trains_no_table(trained, copier):
+def test_a_copy_has_its_state_and_trains_no_table(trained, copier, device):
+    if device == "standin":
+        pytest.skip("the stand-in's tensors have no storage for torch to copy")
     model, both, _ = trained
     twin, rows = copier(both), model[0].read(IDS)
     torch.testing.assert_close(twin.state_dict()["state"], both.state_dict()["state"])
