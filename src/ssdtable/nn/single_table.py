@@ -63,7 +63,7 @@ class SingleTable(TableModule):
 
     Keyword arguments, beside those of `TableModule`:
         name: The table's name in the store; "weight".
-        init: The distribution of a new table's rows; `Normal(0, 1)`, as in torch.
+        init: The distribution of a new table's rows, or `FromFiles`; `Normal(0, 1)`, as in torch.
         overwrite: Lets `from_pretrained`, `torch.nn.init` and `weight.copy_` replace rows that the
             table has stored already.
         admit_after, sketch_bytes: As for `Table`.

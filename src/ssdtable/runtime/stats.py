@@ -20,7 +20,7 @@ class Stats:
     lookup_misses: int
     distinct: int  #: the distinct ids of each batch, summed
     distinct_misses: int
-    rows_read: int  #: from the store
+    rows_read: int  #: from the store, or from the files that a table starts from
     rows_computed: int  #: never written, so made from the seed
     rows_from_host: int  #: found in `host_cache`
     rows_written: int  #: to the store, on eviction or commit
