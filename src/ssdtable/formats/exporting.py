@@ -1,19 +1,21 @@
 """A table into a file, which appears whole or not at all."""
 
+from __future__ import annotations
+
 import gzip
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from ssdtable._arguments import Progress, check_callback, one_of
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.formats import text
 from ssdtable.formats.registry import FORMATS, by_extension
 from ssdtable.formats.source import Contents
-from ssdtable.store import files, transfers
+from ssdtable.store import changes, files, transfers
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.files import PathLike, checked_path
 from ssdtable.store.inspection import has_tokens, table_of
@@ -22,6 +24,7 @@ from ssdtable.store.table import Table, float_dtype
 from ssdtable.store.tensors.from_files import FromFiles
 
 _WRITABLE = {name: each for name, each in FORMATS.items() if each.writes}
+_Chunk = TypeVar("_Chunk", tuple[Ids, Floats], changes.Chunk)
 
 
 def export(
@@ -31,6 +34,7 @@ def export(
     *,
     format: str | None = None,
     tensor: str | None = None,
+    since: str | None = None,
     progress: Progress | None = None,
 ) -> int:
     """Writes a table's rows, without optimizer state, and returns how many.
@@ -39,6 +43,9 @@ def export(
     that are stored, or in the files that the table starts from, with their ids or tokens. A file
     that is at `path` is replaced. `tensor` names the tensor of a safetensors file; by default it
     has the table's name.
+
+    `since` names a snapshot. The file, which must be Parquet, then holds only the rows that are
+    new, changed or deleted since, and has a column `deleted` that marks the last.
     """
     check_callback(progress)
     target = checked_path(path)
@@ -51,9 +58,16 @@ def export(
     chosen = _WRITABLE[one_of("format", name or "", _WRITABLE)]
     if tensor is not None:
         _check_tensor(tensor, name)
+    if since is not None and name != "parquet":
+        raise InvalidValueError(
+            f"since= (--since) writes Parquet, and the {name} format cannot mark a deleted row; "
+            "export to a .parquet file"
+        )
     with transfers.exclusive(store), files.storage_errors():
         _check_target(target, store, chosen.gzips)
         shape, dense = table_of(store, table), chosen.writes == "all"
+        if since is not None:
+            return _export_changes(_Rows(store, shape, dense, progress), since, target)
         if dense and shape.rows is None:
             raise InvalidValueError(
                 f'table "{table}" is unbounded, so it has no dense form; export it to Parquet'
@@ -67,6 +81,26 @@ def export(
             written = Table(table, shape.rows, shape.dim, float_dtype(shape))
             chosen.write(file, Contents(written, rows.chunks, tokens, tensor or table))
     return rows.count
+
+
+def _export_changes(rows: _Rows, since: str, target: Path) -> int:
+    from ssdtable.formats import updates  # pyarrow is imported only when it is needed
+
+    store, table = rows.store, rows.table
+    tokens = rows.tokens if has_tokens(store, table.name) else None
+    with changes.since(store, table.name, since, target.parent) as found:
+        is_text = not tokens or all(_is_text(tokens(chunk.ids)) for chunk in found.chunks())
+        with _whole_or_not_at_all(target) as file:
+            updates.write(file, table, rows.counted(found.chunks()), tokens, is_text)
+    return rows.count
+
+
+def _is_text(tokens: list[bytes]) -> bool:
+    try:
+        b" ".join(tokens).decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _check_tensor(tensor: object, format: str | None) -> None:
@@ -118,11 +152,14 @@ class _Rows:
     count: int = 0
 
     def chunks(self) -> Iterator[tuple[Ids, Floats]]:
+        return self.counted(transfers.chunks(self.store, self.table.name, dense=self.dense))
+
+    def counted(self, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]:
         table, self.count = self.table, 0
         total = table.rows * table.row_bytes if self.dense and table.rows else None
-        for ids, rows in transfers.chunks(self.store, table.name, dense=self.dense):
-            yield ids, rows
-            self.count += len(ids)
+        for chunk in chunks:
+            yield chunk
+            self.count += len(chunk[0])
             if self.progress:
                 self.progress(self.count * table.row_bytes, total)
 

@@ -26,6 +26,7 @@ from ssdtable.store.history.commit import ROWS, Commit, describe_file
 from ssdtable.store.history.folder import LOCK, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
+from ssdtable.store.journal.writing import Journal
 from ssdtable.store.manifest import Manifest, StoredTable, with_files
 from ssdtable.store.rows.budget import IoBudget
 from ssdtable.store.rows.caches import Cache, Caches
@@ -52,6 +53,7 @@ class Settings:
 
 class Workspace:
     storage: Storage
+    journal: Journal | None  # readers and published stores keep none
     head: Commit  # the last commit, or the snapshot that was opened
 
     def __init__(self, root: Path, settings: Settings, catalog: Catalog) -> None:
@@ -117,8 +119,20 @@ class Workspace:
             auto_compaction=not self.catalog.published,  # publishing has its own rule
         )
         tuning = self._fitted(tuning, commit)
+        self.journal = note = None
+        if clone and not self.catalog.published:
+            self.journal = Journal(self.folder, clone / "journal.part", tuning.journal_bytes)
+            if commit:
+                self.journal.start_from(commit, self.catalog)
+            note = self.journal.note
         self.storage = Storage(
-            settings.engine, path, tuning, not clone, self.transactions.failure, self.init_files
+            settings.engine,
+            path,
+            tuning,
+            not clone,
+            self.transactions.failure,
+            self.init_files,
+            note,
         )
         self._held.callback(self.storage.close)
 
@@ -191,7 +205,11 @@ class Workspace:
             compaction.merge_small_files(storage.engine)
         self._save_rows(pausing=False)  # a signal handler may have changed some
         with self.changing(), files.storage_errors():
-            self.head = self.folder.commit(after, self.catalog.seal, storage.engine, self._dense)
+            commit = self.folder.new_commit(after, self.catalog.seal, storage.engine, self._dense)
+            if self.journal:  # first, so that whoever finds the commit finds its changes too
+                self.journal.save(commit, self.catalog)
+            self.folder.make_current(commit)
+            self.head = commit
             self.catalog.mark_saved()
         self.init_files.keep(self.catalog)
         wanted = self._fitted(storage.tuning, self.head)

@@ -49,6 +49,7 @@ class Loader:
         self._ascending = SstSequence(staging, "ascending")
         self._sorter: sorter.Sorter | None = None
         self._namer: Namer | None = None
+        self._recorder = staging.recorder_for(target)
         self.count, self.lowest, self.highest = 0, INT64_MAX, INT64_MIN
         staging.check_free_space(disk_bytes(expected, self._width), "free some")
 
@@ -58,6 +59,8 @@ class Loader:
         ids = arrays.checked_ids(self._bounds, given)
         values = np.empty((len(ids), self._width), np.uint8)
         values[:, 0], values[:, 1:] = 0, arrays.narrow(self._bounds, ids, rows)
+        if self._recorder and self._recorder.is_whole:
+            self._recorder.add(keys_of(self._target.number, ids))
         ordered = 0 if self._sorter else self._ascending_count(ids)
         self._ascending.add(keys_of(self._target.number, ids[:ordered]), values[:ordered])
         if ordered < len(ids):
@@ -122,6 +125,7 @@ class Loader:
 
         write_ranges(self._staging, [Range(self._target, count, entries)], self._budget, progress)
         self.count, self.lowest, self.highest = count, 0, count - 1
+        self._recorder = None  # a load that is resumed skips the rows of its finished files
 
     def finish(self, rows: int | None) -> Table:
         """Makes the rows the table's, and `rows` its size. Returns the table as it then is."""
@@ -133,7 +137,7 @@ class Loader:
         merged.finish()
         named = self._namer.finish() if self._namer else target.tokens
         self._staging.finish(
-            [target._replace(table=replace(target.table, rows=rows), tokens=named)]
+            [target._replace(table=replace(target.table, rows=rows), tokens=named)], self._recorder
         )
         return self._staging.space.catalog[target.table.name].table
 

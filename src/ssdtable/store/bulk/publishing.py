@@ -1,25 +1,25 @@
 """Keeps a store for serving in step with one that is trained.
 
-The two are compared row by row, after quantisation, so it needs no record of what training touched,
-and is right after a restore or from another store. Each update lists the ids that it changed, so
-that a reader can keep the rest of its cache.
+The two are compared row by row, after quantisation: the rows that the source's journal lists, or
+all if it cannot tell. Each update lists the ids that it changed, so that a reader can keep the rest
+of its cache.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 
-from ssdtable._arguments import INT64_MAX, INT64_MIN, Progress
-from ssdtable._sizes import MIB
+from ssdtable._arguments import Progress
 from ssdtable.errors import InvalidValueError
 from ssdtable.store import arrays
-from ssdtable.store.arrays import Addresses, Bytes, Ids, Records
+from ssdtable.store.arrays import Addresses, Records
+from ssdtable.store.bulk.differences import Rows, Version, difference, keeps_tokens, side_by_side
 from ssdtable.store.bulk.naming import copy_tokens
 from ssdtable.store.bulk.staging import SstSequence, Staging, staged
 from ssdtable.store.engines import compaction
 from ssdtable.store.engines.properties import disk_bytes
+from ssdtable.store.journal.searching import Search
 from ssdtable.store.manifest import (
     Change,
     Origin,
@@ -31,14 +31,12 @@ from ssdtable.store.manifest import (
 )
 from ssdtable.store.rows import access
 from ssdtable.store.rows.codec import Codec, keys_of
-from ssdtable.store.rows.storage import Storage
 from ssdtable.store.table import Table
 from ssdtable.store.workspace import Workspace
 
-_CHUNK_BYTES = 8 * MIB
 _RESET = "store.reset_non_finite() resets such rows"
 _MOST_CHANGES = 8  # a reader that has missed more starts with an empty cache
-MOST_UPDATES = 64  # between compactions; each adds a filter for a read to pass
+MOST_UPDATES = 64  # between merges; each adds a filter for a read to pass
 
 
 @dataclass
@@ -46,7 +44,8 @@ class Published:
     """What `Store.publish` did.
 
     Attributes:
-        compared, written, deleted: Counts of rows. A table that has not changed is not compared.
+        compared, written, deleted: Counts of rows. Only the rows that may have changed are
+            compared, if the store's journal knows them.
         written_bytes: The size of the rows that were written.
         dropped: The tables that the source no longer has.
     """
@@ -90,7 +89,7 @@ def publish(
             changed.append((theirs, wanted))
     if changed:
         with staged(target) as staging:
-            outdated += _Update(source.storage, staging, result, progress).run(changed)
+            outdated += _Update(source, staging, result, progress).run(changed)
     publication = publication._replace(outdated_bytes=outdated)
     if is_update and here.changed:
         publication = _compact_now_and_then(target, publication)
@@ -102,10 +101,18 @@ def publish(
 
 
 def _compact_now_and_then(target: Workspace, publication: Publication) -> Publication:
-    """RocksDB's own rules would rewrite a small store every few updates."""
+    """Rewrites the whole store only once its updates have written a fair share of it.
+
+    RocksDB's own rules would rewrite a small store every few updates.
+    """
     engine, updates = target.storage.engine, publication.updates + 1
-    if updates < MOST_UPDATES and publication.outdated_bytes <= disk_bytes(engine) / 3:
-        return publication._replace(updates=updates)
+    outdated, before = publication.outdated_bytes, disk_bytes(engine)
+    if outdated <= before / 3:
+        if updates < MOST_UPDATES:
+            return publication._replace(updates=updates)
+        if compaction.merge_runs(engine, target.pause):
+            freed = before - disk_bytes(engine)
+            return Publication(publication.dtype, 0, max(0, outdated - freed))
     compaction.compact(engine, [compaction.EVERY_KEY], target.pause)
     return Publication(publication.dtype)
 
@@ -124,9 +131,10 @@ class _Update:
     """All tables share its files, so an update adds few however many tables there are."""
 
     def __init__(
-        self, source: Storage, staging: Staging, result: Published, progress: Progress | None
+        self, source: Workspace, staging: Staging, result: Published, progress: Progress | None
     ) -> None:
-        self._source, self._staging, self._target = source, staging, staging.space
+        self._source, self._staging, self._target = source.storage, staging, staging.space
+        self._search = Search(source.folder.journal, staging.folder, staging.writer)
         self._result, self._progress = result, progress
         self._rows, self._tokens = SstSequence(staging), SstSequence(staging)
         self._listed = SstSequence(staging, filtered=False)
@@ -139,6 +147,8 @@ class _Update:
         targets = {ours.table.name: self._update(theirs, ours) for theirs, ours in pairs}
         for files in (self._rows, self._tokens, self._listed):
             files.finish()
+        # In one file with the old lists' deletion, deleted rows would span all of the store's keys.
+        self._target.storage.engine.flush()
         self._staging.finish([targets[theirs.table.name] for theirs, _ in changed])
         return self._outdated_bytes
 
@@ -154,28 +164,28 @@ class _Update:
     def _update(self, theirs: StoredTable, ours: StoredTable) -> StoredTable:
         result, codec, row_bytes = self._result, Codec([ours]), ours.table.row_bytes
         change = Change(str(ours.revision), self._staging.take_numbers())
-        for ids, new, old_ids, old in self._side_by_side(theirs, ours):
-            places = old_ids.searchsorted(ids)
-            differs = ~np.isin(ids, old_ids, assume_unique=True)
-            replaced = (new[~differs] != old[places[~differs]]).any(axis=1)
-            differs[~differs] = replaced
-            changed = Addresses.in_table(0, ids[differs])
-            gone = np.setdiff1d(old_ids, ids, assume_unique=True)
-            records = Records(new[differs], np.empty((len(changed.ids), 0), np.float32))
+        published = ours.origin and ours.origin.revision
+        listed = self._search.changed_ids(ours.table.name, published, theirs.revision)
+        versions = Version(self._source, theirs), Version(self._target.storage, ours)
+        for new, old in side_by_side(*versions, listed):
+            written, replaced, gone = difference(_quantised(new, theirs.table, ours.table), old)
+            changed = Addresses.in_table(0, written.ids)
+            records = Records(written.values, np.empty((len(written.ids), 0), np.float32))
             self._rows.add(codec.keys(changed), codec.encode(changed, records))
             access.delete(self._target, ours, gone)
             if ours.origin:
-                both = np.union1d(changed.ids, gone)
+                both = np.union1d(written.ids, gone)
                 self._listed.add(keys_of(change.number, both), np.zeros((len(both), 1), np.uint8))
-            self._outdated_bytes += (int(replaced.sum()) + len(gone)) * row_bytes
-            result.compared += len(ids)
-            result.written += len(changed.ids)
+            self._outdated_bytes += (replaced + len(gone)) * row_bytes
+            result.compared += len(new.ids)
+            result.written += len(written.ids)
             result.deleted += len(gone)
             result.written_bytes += records.rows.nbytes
             if self._progress:
                 self._progress(result.compared * row_bytes, None)
         tokens = ours.tokens
-        if not self._are_alike(tokens, theirs.tokens):
+        # The journal has no entry for a commit that changed a table's tokens.
+        if listed is None and not self._are_alike(tokens, theirs.tokens):
             tokens = theirs.tokens and copy_tokens(self._source, theirs.tokens, self._tokens)
         changes = (*ours.origin.changes, change)[-_MOST_CHANGES:] if ours.origin else ()
         origin = Origin(theirs.trained_dtype, str(theirs.revision), changes)
@@ -183,29 +193,16 @@ class _Update:
             tokens=tokens, step=theirs.step, origin=origin, former_files=theirs.former_files
         )
 
-    def _side_by_side(
-        self, theirs: StoredTable, ours: StoredTable
-    ) -> Iterator[tuple[Ids, Bytes, Ids, Bytes]]:
-        """Yields, by stretches of ids, the source's rows quantised and those published before."""
-        sides = (self._source, theirs, Codec([theirs])), (self._target.storage, ours, Codec([ours]))
-        most, start = max(1, _CHUNK_BYTES // access.scan_row_bytes(theirs)), INT64_MIN
-        while start <= INT64_MAX:
-            found = [storage.scan(stored, codec, start, most) for storage, stored, codec in sides]
-            last = min([INT64_MAX, *(int(ids[-1]) for ids, _ in found if len(ids) == most)])
-            (ids, new), (old_ids, old) = ((i[i <= last], r.rows[i <= last]) for i, r in found)
-            values = arrays.widen(theirs.table, new)
-            try:
-                narrowed = arrays.narrow(ours.table, ids, values)
-            except arrays.BadRowError as error:
-                advice = "use a wider dtype" if np.isfinite(values).all() else _RESET
-                raise InvalidValueError(f"{error}; {advice}") from None
-            yield ids, narrowed, old_ids, old
-            start = last + 1
-
     def _are_alike(self, ours: Tokens | None, theirs: Tokens | None) -> bool:
-        if not ours or not theirs or replace(ours, number=theirs.number) != theirs:
-            return ours is theirs
-        here = self._target.storage.entries(ours.number, ours.longest)
-        there = self._source.entries(theirs.number, theirs.longest)
-        pairs = zip(chain.from_iterable(here), chain.from_iterable(there), strict=True)
-        return all(np.array_equal(a, b) for a, b in pairs)  # type: ignore[arg-type]
+        if ours and theirs and replace(ours, number=theirs.number) != theirs:
+            return False
+        return keeps_tokens(self._source, theirs, self._target.storage, ours)
+
+
+def _quantised(rows: Rows, trained: Table, published: Table) -> Rows:
+    values = arrays.widen(trained, rows.values)
+    try:
+        return Rows(rows.ids, arrays.narrow(published, rows.ids, values))
+    except arrays.BadRowError as error:
+        advice = "use a wider dtype" if np.isfinite(values).all() else _RESET
+        raise InvalidValueError(f"{error}; {advice}") from None

@@ -22,6 +22,7 @@ from ssdtable.store import files
 from ssdtable.store.arrays import Bytes
 from ssdtable.store.engines import compaction, padding
 from ssdtable.store.engines.protocol import KEY_BYTES, Lengths, SstWriter
+from ssdtable.store.journal.file import Recorder
 from ssdtable.store.manifest import StoredTable
 from ssdtable.store.table import Table
 from ssdtable.store.workers import Workers
@@ -103,8 +104,18 @@ class Staging:
             self._queued_bytes -= size
             future.result()
 
-    def finish(self, targets: Sequence[StoredTable]) -> None:
-        """Makes the files the tables' rows, and the targets their entries, in one change."""
+    def recorder_for(self, target: StoredTable) -> Recorder | None:
+        """Returns a recorder for the keys in the files, if the journal has a use for them."""
+        was, journal = self._originals[target.table.name], self.space.journal
+        if not (journal and was and was.number == target.number):
+            return None
+        return journal.new_recorder(self.folder / "keys")
+
+    def finish(self, targets: Sequence[StoredTable], recorder: Recorder | None = None) -> None:
+        """Makes the files the tables' rows, and the targets their entries, in one change.
+
+        `recorder` must have been given the key of every row in the files.
+        """
         self._drain(0)
         space, names = self.space, [target.table.name for target in targets]
         with space.transaction(write=True):
@@ -122,6 +133,8 @@ class Staging:
                 space.caches.forget(names)
                 for _, now in pairs:
                     space.catalog.put(now, now.revision)
+                    if space.journal:
+                        space.journal.note_ingest(now, recorder)
                 storage.discard(chain(*unused))
                 ranges = storage.discard(chain(*(was.numbers for was in replaced)))
             if ranges:

@@ -1,7 +1,7 @@
 """Compaction that RocksDB would not start, or wait for, by itself."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby
 
@@ -10,10 +10,12 @@ from ssdtable.errors import StateError, StorageError
 from ssdtable.store.engines.levels import MOST_RUNS
 from ssdtable.store.engines.properties import failures, number
 from ssdtable.store.engines.protocol import KEY_BYTES, Engine, File
-from ssdtable.store.engines.tuning import LAST_LEVEL, Tuning
+from ssdtable.store.engines.tuning import LAST_LEVEL, LEVEL_MULTIPLIER, Tuning
 
 _SMALL_FILE_BYTES = 8 * MIB
 _MOST_SMALL_NEIGHBOURS = 16
+_MOST_SMALL_FILES = 1024  # that `merge_runs` leaves, if they also outnumber the others
+_LEVEL_IN_RUNS = 4  # the size of the level that `merge_runs` merges into, over the runs' own
 _POLL_SECONDS = 0.01
 _MOST_IDLE_POLLS = 20  # between two compactions; any more, and compaction is paused or has failed
 
@@ -80,12 +82,52 @@ def _level_bytes(files: list[File]) -> tuple[int, int]:
     return sum(file.size_bytes for file in files) - last, last
 
 
-def merge_small_files(engine: Engine) -> None:
+def merge_runs(engine: Engine, pause: Callable[[], None]) -> bool:
+    """Merges the runs of an engine that has no automatic compaction, and spares its last level.
+
+    They go into a level of a few times their size, which passes what it cannot hold to the next.
+    It does nothing, and returns False, if rewriting every file would cost little more.
+    """
+    engine.flush()
+    files = engine.files()
+    (upper, last), small = _level_bytes(files), sum(map(_is_small, _last_level(engine)))
+    if upper * LEVEL_MULTIPLIER >= last or small > max(_MOST_SMALL_FILES, len(files) / 2):
+        return False
+    runs = sum(file.size_bytes for file in files if file.level == 0)
+    # With room for more than half of the last level, RocksDB could merge straight into that.
+    engine.set_levels(1, min(max(_LEVEL_IN_RUNS * runs, MIB), last // 2))
+    engine.set_auto_compaction(True)
+    try:
+        wait_until_idle(engine, pause)
+    finally:
+        with suppress(StateError):  # a signal handler may have closed the store
+            engine.set_auto_compaction(False)
+    files = engine.files()
+    large = [file for file in files if file.level == LAST_LEVEL and not _is_small(file)]
+    # A rewrite takes in the upper files that it meets, and then all that those overlap.
+    wide = [f for f in files if f.level != LAST_LEVEL and any(_overlap(f, each) for each in large)]
+    merge_small_files(engine, wide)
+    return True
+
+
+def merge_small_files(engine: Engine, avoided: Sequence[File] = ()) -> None:
     """Files that overlap nothing sink to the last level as they are, however small."""
-    for small, run in groupby(_last_level(engine), lambda f: f.size_bytes < _SMALL_FILE_BYTES):
+
+    def is_wanted(file: File) -> bool:
+        return _is_small(file) and not any(_overlap(file, each) for each in avoided)
+
+    for wanted, run in groupby(_last_level(engine), is_wanted):
         neighbours = list(run)
-        if small and len(neighbours) > _MOST_SMALL_NEIGHBOURS:
+        if wanted and len(neighbours) > _MOST_SMALL_NEIGHBOURS:
             _rewrite(engine, neighbours[0].first_key, neighbours[-1].last_key)
+
+
+def _is_small(file: File) -> bool:
+    return file.size_bytes < _SMALL_FILE_BYTES
+
+
+def _overlap(one: File, other: File) -> bool:
+    return one.first_key <= other.last_key and other.first_key <= one.last_key
 
 
 def compact(engine: Engine, ranges: Iterable[KeyRange], pause: Callable[[], None]) -> None:

@@ -62,6 +62,13 @@ class Engine:
     def set_auto_compaction(self, enabled: bool) -> None:
         self._db.set_options(_option_string({"disable_auto_compactions": not enabled}))
 
+    def set_levels(self, runs: int, first_level_bytes: int) -> None:
+        options: dict[str, object] = {
+            "level0_file_num_compaction_trigger": runs,
+            "max_bytes_for_level_base": first_level_bytes,
+        }
+        self._db.set_options(_option_string(options))
+
     def checkpoint(self, path: Path) -> None:
         self._reshape()
         self._db.checkpoint(os.fsencode(path))
@@ -81,11 +88,7 @@ class Engine:
             if version == self._shaped_version:
                 return
             if (shape := levels.shape_for(self.files(), self._tuning)) != self._shape:
-                options: dict[str, object] = {
-                    "level0_file_num_compaction_trigger": shape.runs,
-                    "max_bytes_for_level_base": shape.first_level_bytes,
-                }
-                self._db.set_options(_option_string(options))
+                self.set_levels(*shape)
             self._shape, self._shaped_version = shape, version
 
 

@@ -76,6 +76,9 @@ class Engine(Protocol):
 
     def set_auto_compaction(self, enabled: bool) -> None: ...
 
+    def set_levels(self, runs: int, first_level_bytes: int) -> None:
+        """Sets how many runs start a compaction, and the most that the level they go to holds."""
+
     def flush(self) -> None:
         """Puts all that was written into files."""
 

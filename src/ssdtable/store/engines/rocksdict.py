@@ -148,6 +148,14 @@ class Engine:
         with self._use() as db:
             db.set_options({"disable_auto_compactions": "false" if enabled else "true"})
 
+    def set_levels(self, runs: int, first_level_bytes: int) -> None:
+        options = {
+            "level0_file_num_compaction_trigger": str(runs),
+            "max_bytes_for_level_base": str(first_level_bytes),
+        }
+        with self._use() as db:
+            db.set_options(options)
+
     def flush(self) -> None:
         with self._use() as db:
             db.flush()

@@ -71,6 +71,11 @@ class Tuning:
         return self.io_memory // 8
 
     @property
+    def journal_bytes(self) -> int:
+        """For the keys of changed rows. Sorting them takes about four times as much."""
+        return min(2 * MIB, self.io_memory // 256)
+
+    @property
     def file_queues(self) -> int:
         """How many queues a read from a table's init files may use. Each takes up to 2 MiB."""
         return max(1, self.io_memory // (32 * MIB))

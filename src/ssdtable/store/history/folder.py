@@ -67,6 +67,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.staging = root / "staging"
+        self.journal = root / "journal"
         self._commits = root / "commits"
         self._work = root / "work"
         self._trash = root / "trash"
@@ -215,6 +216,7 @@ class Folder:
         self._set_head(None, self.root)
         self._clean()
         files.remove(self._commits)
+        files.remove(self.journal)
         files.remove(self.root / SNAPSHOTS)
         for name in (HEAD, LOCK):
             (self.root / name).unlink()
@@ -264,19 +266,20 @@ class Folder:
         if self._writer and not self.is_lost():
             files.remove(self.staging)
 
-    def commit(
+    def new_commit(
         self, after: int, seal: Callable[[str], Manifest], engine: Engine, dense: Path | None
     ) -> Commit:
-        """Commits the engine's rows. `seal` is given the commit's id, and returns its manifest."""
+        """Makes a commit of the engine's rows, which is not yet current.
+
+        `seal` is given the commit's id, and returns its manifest.
+        """
         number, commit_id = max(after, self._last_number()) + 1, secrets.token_hex(8)
         path = self._new_commit_path(number, commit_id)
         path.mkdir()
         engine.checkpoint(path / ROWS)
         if dense:
             files.copy(dense, path / DENSE)
-        commit = Commit.seal(path, number, commit_id, seal(commit_id), estimated_keys(engine))
-        self.make_current(commit)
-        return commit
+        return Commit.seal(path, number, commit_id, seal(commit_id), estimated_keys(engine))
 
     def adopt(self, commit: Commit) -> Commit:
         """Clones another store's commit. It is not yet current."""

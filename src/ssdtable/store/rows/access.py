@@ -68,7 +68,7 @@ def delete(space: Workspace, stored: StoredTable, ids: Ids) -> None:
         evict(space, stored, ids[piece])
         space.storage.queue.drain()
         with space.changing():
-            space.storage.engine.delete(keys_of(stored.number, ids[piece]))
+            space.storage.queue.delete(keys_of(stored.number, ids[piece]))
 
 
 def drop(space: Workspace, names: Sequence[str]) -> None:

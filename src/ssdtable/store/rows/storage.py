@@ -15,10 +15,10 @@ from ssdtable.store import engines
 from ssdtable.store.arrays import Addresses, Bytes, Floats, Ids, Records, pieces
 from ssdtable.store.engines import open_files
 from ssdtable.store.engines.compaction import KeyRange
-from ssdtable.store.engines.protocol import KEY_BYTES, Lengths
+from ssdtable.store.engines.protocol import KEY_BYTES, MISSING, Lengths
 from ssdtable.store.engines.tuning import Tuning
 from ssdtable.store.manifest import StoredTable
-from ssdtable.store.rows.codec import Codec, ids_of, key_range
+from ssdtable.store.rows.codec import Codec, ids_of, key_range, keys_of
 from ssdtable.store.rows.init_files import InitFiles
 from ssdtable.store.rows.write_queue import WriteQueue
 from ssdtable.store.workers import Failure, Workers
@@ -47,6 +47,7 @@ class Storage:
         read_only: bool,
         failure: Failure,
         init_files: InitFiles,
+        note: Callable[[Bytes], None] | None = None,
     ) -> None:
         self._init_files = init_files
         files = len(list(path.iterdir())) if read_only else None
@@ -56,7 +57,7 @@ class Storage:
         except BaseException:
             open_files.give_back(self)
             raise
-        self.queue = WriteQueue(self.engine, tuning.write_queue_bytes, failure)
+        self.queue = WriteQueue(self.engine, tuning.write_queue_bytes, failure, note)
         # There are two, so that the disk has work while the slowest reads of one batch finish.
         self.prefetchers = Workers("ssdtable-read", 2)
 
@@ -101,6 +102,15 @@ class Storage:
         end = key_range(stored.number)[1] if stop is None else _core.key(stored.number, stop)
         values = np.empty((most, codec.widest_value), np.uint8)
         ids, values, lengths = self._entries(_core.key(stored.number, first_id), end, values)
+        records = codec.empty(len(ids))
+        codec.decode(Addresses.in_table(0, ids), values, lengths, records, None)
+        return ids, records
+
+    def find(self, stored: StoredTable, codec: Codec, ids: Ids) -> tuple[Ids, Records]:
+        """Returns those of the ids that have a stored row, and the rows."""
+        values, lengths = self.queue.get(keys_of(stored.number, ids), codec.widest_value)
+        if not (found := lengths != MISSING).all():
+            ids, values, lengths = ids[found], values[found], lengths[found]
         records = codec.empty(len(ids))
         codec.decode(Addresses.in_table(0, ids), values, lengths, records, None)
         return ids, records

@@ -5,6 +5,7 @@ Invariants
 - A write stays in the queue until the engine has it, and reads look in the queue first. So a read
   sees every write that was queued before it began.
 - The queue holds at most `most_bytes`, or one write for each thread that puts.
+- Each key that is put or deleted is given to `note` before the engine has it.
 - After a failure, no later write reaches the engine, and `put` and `drain` raise.
 
 Any thread may call it, but writes of one key must come from one thread at a time.
@@ -12,6 +13,7 @@ Any thread may call it, but writes of one key must come from one thread at a tim
 
 import threading
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -25,8 +27,15 @@ _MOST_WRITES = 64  # every read passes over all of them
 
 
 class WriteQueue:
-    def __init__(self, engine: Engine, most_bytes: int, failure: Failure) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        most_bytes: int,
+        failure: Failure,
+        note: Callable[[Bytes], None] | None,
+    ) -> None:
         self._engine = engine
+        self._note = note or (lambda _: None)
         self.most_bytes = most_bytes
         self.bytes = 0
         self._unchecked_bytes = 0  # written since compaction was last seen to keep up
@@ -63,6 +72,11 @@ class WriteQueue:
             self.bytes += size
             self._writer.submit(self._write_oldest)
 
+    def delete(self, keys: Bytes) -> None:
+        """Deletes at once. The queue must have been drained of writes of these keys."""
+        self._note(keys)
+        self._engine.delete(keys)
+
     def drain(self, keep_bytes: int = 0) -> None:
         with self._changed:
             while self.bytes > keep_bytes:
@@ -97,6 +111,7 @@ class WriteQueue:
             self._changed.notify_all()
 
     def _write(self, keys: Bytes, values: Bytes) -> None:
+        self._note(keys)
         self._engine.put(keys, values)
         self._unchecked_bytes += values.nbytes
         if self._unchecked_bytes > self.most_bytes:
