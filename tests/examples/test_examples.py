@@ -101,7 +101,7 @@ def test_the_daily_job_recommends_as_well_as_torch(tmp_path, monkeypatch, capsys
     pq.write_table(pa.table(columns), file := tmp_path / "purchases.parquet")
     options = [str(file), "--compare", "--max-rows", "160", "--folder", str(tmp_path)]
     monkeypatch.setattr(sys, "argv", ["daily_job.py", *options])
-    runpy.run_path(ROOT / "examples/daily_job.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/daily_job.py"), run_name="__main__")
     ours, theirs = numbers(r"recall@20 ([\d.]+)", out := capsys.readouterr().out)
     assert ours == pytest.approx(theirs, abs=0.03)
     assert ours > 0.85
