@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from ssdtable import Store, Table
@@ -42,6 +43,22 @@ def test_compact_drops_outdated_rows_and_info_shows_what_a_snapshot_holds(cli, p
     assert before["snapshots"][0]["unshared_bytes"] < 20_000
     assert after["snapshots"][0]["unshared_bytes"] > 5000 * 32
     assert first(path) == 2
+
+
+def test_compact_expires_rows_and_export_lists_them(cli, path, tmp_path):
+    cli("snapshot", path, "create", "new")
+    assert "Expired 0 rows" in cli("compact", path, "--older-than", "1d")
+    assert "--older-than is '30'" in cli("compact", path, "--older-than", 30, status=1)
+    assert "--max-rows is 0" in cli("compact", path, "--max-rows", 0, status=1)
+    assert "add --expire-after" in cli("compact", path, "--table", "t", status=1)
+    assert 'no table "u"' in cli("compact", path, "--table", "u", "--max-rows", 1, status=1)
+    assert "Expired 2 rows" in cli("compact", path, "--max-rows", 4998, "--table", "t")
+    export = "export", path, tmp_path / "changes.parquet", "--table", "t", "--since"
+    assert "Exported 5,000 rows" in cli(*export, "[old]", "--snapshot", "new")
+    cli(*export, "new")
+    expected = {"id": [4998, 4999], "vector": [None, None], "deleted": [True, True]}
+    assert pq.read_table(tmp_path / "changes.parquet").to_pydict() == expected
+    assert "Expired 4,998 rows" in cli("compact", path, "--older-than", "0.001s")
 
 
 def test_verify_names_the_damage_and_the_whole_snapshots(cli, capsys, path):

@@ -18,6 +18,7 @@ def run(arguments: Namespace) -> int:
                 arguments.out,
                 format=arguments.format,
                 tensor=arguments.tensor,
+                since=arguments.since,
                 progress=progress,
             )
         print_rate("Exported", rows, rows * store.tables[name].row_bytes, start)

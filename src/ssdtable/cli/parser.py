@@ -111,6 +111,7 @@ def _export(command: ArgumentParser) -> None:
     _table(command)
     add("--format", metavar="F", help="npy, safetensors, parquet or word2vec")
     add("--tensor", metavar="KEY", help="its name in a safetensors file; by default the table's")
+    add("--since", metavar="SNAPSHOT", help="only the rows changed or deleted since, as Parquet")
     add("--snapshot", metavar="S", help="in place of the last commit")
     _init_files(command)
 
@@ -139,8 +140,11 @@ def _verify(command: ArgumentParser) -> None:
 
 def _compact(command: ArgumentParser) -> None:
     _store(command)
-    note = "first drop the rows that the last N steps have not updated"
-    command.add_argument("--expire-after", type=int, metavar="N", help=note)
+    add = command.add_argument_group("expiry, which comes first").add_argument
+    add("--expire-after", type=int, metavar="N", help="drop rows not updated in the last N steps")
+    add("--older-than", metavar="TIME", help="drop rows not updated in this time, such as 30d")
+    add("--max-rows", type=int, metavar="N", help="keep each table's N last updated rows")
+    add("--table", metavar="NAME", help="expire the rows of this table alone")
 
 
 def _publish(command: ArgumentParser) -> None:
