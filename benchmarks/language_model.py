@@ -28,7 +28,8 @@ class Figures(NamedTuple):
 
 
 def config(table_bytes: int, toy: bool) -> Qwen4ExpTextConfig:
-    width = 32 if toy else 1024
+    """The rest of the model is small, so that a CPU's slow tokens do not hide the table's cost."""
+    width = 32 if toy else 256
     return Qwen4ExpTextConfig(
         vocab_size=32 * width,
         hidden_size=width,

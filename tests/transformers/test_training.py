@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -24,6 +25,14 @@ ARGUMENTS = {
     "disable_tqdm": True,
     "logging_strategy": "no",
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """The Trainer collects garbage at each start, which would walk all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def trainer(model, folder, kind=Trainer, keywords=None, **changes):
