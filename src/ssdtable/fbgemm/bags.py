@@ -24,7 +24,9 @@ from ssdtable.cache.directory import DEVICE, HOST
 from ssdtable.errors import InvalidValueError, SsdtableWarning, UnsupportedError
 from ssdtable.fbgemm import batches, settings, stores
 from ssdtable.fbgemm.batches import Sizes
+from ssdtable.fbgemm.stored_weights import StoredWeights, state_of
 from ssdtable.fbgemm.weights import Weights
+from ssdtable.fbgemm.zero_collision import ZeroCollision
 from ssdtable.nn.embedding_tables import EmbeddingTables
 from ssdtable.nn.window import Part, Window
 from ssdtable.optim import Optimizer
@@ -36,6 +38,7 @@ from ssdtable.store import Store, Table, Uniform, upkeep
 _ROWS_PER_SET = 32
 _SMALLEST_CHUNK_BYTES = 1 * MIB
 _READER_MEMORY = 16 * MIB
+_NOT_WITH_ZCH = {"bulk_init_chunk_size": "a stored row for every possible id"}
 
 
 class SSDTableBatchedEmbeddingBags(torch.nn.Module):
@@ -114,6 +117,11 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         self._rule = settings.optimizer_for(given, dtype)
         init = Uniform(ssd_uniform_init_lower, ssd_uniform_init_upper)
         tables = _tables(embedding_specs, table_names, dtype, init)
+        self.kv_zch_params = kv_zch_params
+        self._zch = None if kv_zch_params is None else ZeroCollision(kv_zch_params, tables)
+        if self._zch:
+            settings.refuse(given, _NOT_WITH_ZCH, " with kv_zch_params")
+            tables = self._zch.tables
         chunk_bytes = integer("bulk_init_chunk_size", bulk_init_chunk_size, 0)
         on_gpu, sets = torch.cuda.is_available(), integer("cache_sets", cache_sets, 1)
         self.tables = EmbeddingTables(
@@ -192,6 +200,8 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
                 )
             wanted = batches.per_id(feature_requires_grad.cpu().bool(), ids, on_cpu(offsets))
             factors = factors.where(wanted.to(factors.device), factors.detach())
+        if self._zch:
+            self._zch.expire_if_due(self.store)
         out = self.tables(ids, offsets, factors)
         self.step += 1
         return self._translator.output(out, sizes)
@@ -219,9 +229,18 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
 
     def split_embedding_weights(
         self, no_snapshot: bool = True, should_flush: bool = False
-    ) -> tuple[list[Weights], None, None, None]:
-        """Each table, read as it is asked for. With `no_snapshot=False`, as it is now."""
-        return [Weights(part) for part in self._parts(no_snapshot)], None, None, None
+    ) -> tuple[Sequence[Weights | StoredWeights], list[Tensor] | None, list[Tensor] | None, None]:
+        """Each table, read as it is asked for. With `no_snapshot=False`, as it is now.
+
+        With `kv_zch_params`, each has only its stored rows, and two more lists follow: their
+        global ids, and the number of those in each bucket.
+        """
+        parts = self._parts(no_snapshot)
+        if not (zch := self._zch):
+            return [Weights(part) for part in parts], None, None, None
+        weights = {part.table: StoredWeights(part, zch.first_id(part.table)) for part in parts}
+        counts = [zch.ids_per_bucket(name, each.ids) for name, each in weights.items()]
+        return list(weights.values()), [each.ids for each in weights.values()], counts, None
 
     def debug_split_embedding_weights(self) -> list[Tensor]:
         return [weights.full_tensor() for weights in self.split_embedding_weights()[0]]
@@ -229,12 +248,30 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
     def split_optimizer_states(
         self, sorted_id_tensor: object = None, no_snapshot: bool = True, should_flush: bool = False
     ) -> list[list[Tensor]]:
-        return [list(state.values()) for state in self.get_optimizer_state(None, no_snapshot)]
+        return [
+            list(state.values())
+            for state in self.get_optimizer_state(sorted_id_tensor, no_snapshot)
+        ]
 
     def get_optimizer_state(
         self, sorted_id_tensor: object = None, no_snapshot: bool = True, should_flush: bool = False
     ) -> list[dict[str, Tensor]]:
-        """For each table: "momentum1", and for Adam "momentum2". Writing to one sets the state."""
+        """For each table: "momentum1", and for Adam "momentum2". Writing to one sets the state.
+
+        With `kv_zch_params`, they are copies, for each table's ids in `sorted_id_tensor`.
+        """
+        if zch := self._zch:
+            parts = self._parts(no_snapshot)
+            if not isinstance(sorted_id_tensor, Sequence) or len(sorted_id_tensor) != len(parts):
+                raise InvalidValueError(
+                    f"with kv_zch_params, sorted_id_tensor must have the ids of each of "
+                    f"{len(parts)} tables, as split_embedding_weights() gives them"
+                )
+            states = [
+                state_of(part, zch.first_id(part.table), self._rule, ids)
+                for part, ids in zip(parts, sorted_id_tensor, strict=True)
+            ]
+            return [{settings.STATE_NAMES[n]: v for n, v in each.items()} for each in states]
         names = [str(field.name) for field in own_fields(self._rule, 1)]
         return [
             {

@@ -20,6 +20,7 @@ Sizes = Sequence[Sequence[int]]  # bags, by feature and then by rank
 # Whether to warn of an id out of range that is taken as 0; None if it is an error.
 _WARNS = {"FATAL": None, "NONE": None, "WARNING": True, "IGNORE": False}
 _WARNS |= {f"V2_{mode}": warns for mode, warns in _WARNS.items()}
+_ANY_ID = 0  # in the place of the rows of an unbounded table
 
 
 class Translator:
@@ -27,10 +28,14 @@ class Translator:
 
     def __init__(self, tables: Sequence[Table], given: Mapping[str, Any]) -> None:
         self.dims = [table.dim for table in tables]
-        self._rows = torch.tensor([table.rows for table in tables], device="cpu")
+        self._rows = torch.tensor([table.rows or _ANY_ID for table in tables], device="cpu")
         mode, clips = given.get("bounds_check_mode"), given.get("gradient_clipping")
         self._warns = None if mode is None else choice("bounds_check_mode", mode, _WARNS)
         self._limit = real("max_gradient", given.get("max_gradient", 1.0), 0) if clips else None
+
+    @property
+    def raises_out_of_range(self) -> bool:
+        return self._warns is None
 
     def batch(self, indices: Tensor, offsets: Tensor, sizes: Sizes | None) -> tuple[Tensor, Tensor]:
         ids, offsets = vector("indices", indices), vector("offsets", offsets)
@@ -89,7 +94,8 @@ def _within_bounds(ids: Tensor, offsets: Tensor, rows: Tensor, warn: bool) -> Te
     """Row 0 for an id outside its feature's table. The caller's tensor does not change."""
     if len(ids) == 0 or (ids.min() >= 0 and ids.max() < rows.min()):
         return ids
-    outside = (ids < 0) | (ids >= per_id(rows, ids, offsets))
+    limits = per_id(rows, ids, offsets)
+    outside = ((ids < 0) | (ids >= limits)) & (limits != _ANY_ID)
     if warn and outside.any():
         warnings.warn(
             "some ids are outside their table, and are taken as 0; BoundsCheckMode.FATAL makes "

@@ -19,6 +19,7 @@ STATE_NAMES = {
 }
 MODES = {"SUM": "sum", "MEAN": "mean", "NONE": None}
 PRECISIONS = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+DEFAULTS = {"learning_rate": 0.01, "eps": 1e-8}
 
 # Settings that would change results unless they are off, with what they would ask for.
 _REFUSED = {
@@ -26,7 +27,7 @@ _REFUSED = {
     "counter_based_regularization": "regularisation by counts",
     "cowclip_regularization": "CowClip",
     "use_rowwise_bias_correction": "a count of steps for each row",
-    "kv_zch_params": "zero-collision tables; a Table with rows=None takes any int64",
+    "embedding_cache_mode": "rows that start as zeros and are only ever written",
     "ps_hosts": "a parameter server",
     "enable_raw_embedding_streaming": "streaming rows to a server",
 }
@@ -48,6 +49,14 @@ def choice(name: str, value: object, choices: Mapping[str, Any]) -> Any:
     return choices[value.name]
 
 
+def refuse(given: Mapping[str, Any], meanings: Mapping[str, str], where: str = "") -> None:
+    """Raises if any of the settings in `meanings` is on."""
+    if name := next(filter(given.get, meanings), None):
+        raise UnsupportedError(
+            f"{name}{where} asks for {meanings[name]}, which is not supported; leave it out"
+        )
+
+
 def output_dtype(given: Mapping[str, Any]) -> torch.dtype | None:
     if (kind := given.get("output_dtype")) is None:
         return None
@@ -57,11 +66,7 @@ def output_dtype(given: Mapping[str, Any]) -> torch.dtype | None:
 
 def optimizer_for(given: Mapping[str, Any], dtype: str) -> optim.Optimizer:
     """`given` has the arguments of FBGEMM's table-batched classes, or leaves them to default."""
-    for name, meaning in _REFUSED.items():
-        if given.get(name):
-            raise UnsupportedError(
-                f"{name} asks for {meaning}, which is not supported; leave it out"
-            )
+    refuse(given, _REFUSED)
     if dtype != "float32" and not given.get("stochastic_rounding", True):
         raise UnsupportedError(
             "16-bit rows are always rounded stochastically; leave stochastic_rounding on"
@@ -76,8 +81,8 @@ def optimizer_for(given: Mapping[str, Any], dtype: str) -> optim.Optimizer:
         "PARTIAL_ROWWISE_ADAM": optim.PartialRowwiseAdam,
     }
     rule = choice("optimizer", given["optimizer"], rules)
-    lr, decay = given.get("learning_rate", 0.01), given.get("weight_decay", 0.0)
-    eps, mode = given.get("eps", 1e-8), given.get("weight_decay_mode")
+    lr, eps = (given.get(name, DEFAULTS[name]) for name in ("learning_rate", "eps"))
+    decay, mode = given.get("weight_decay", 0.0), given.get("weight_decay_mode")
     made: optim.Optimizer
     if rule is optim.RowwiseAdagrad:
         modes = {"NONE": None, "L2": False, "DECOUPLE": True}
