@@ -8,7 +8,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from ssdtable import torchrec as plugin
 from ssdtable.errors import InvalidValueError
 from ssdtable.runtime.trainer import Trainer
-from ssdtable.torchrec import kernel, sharding
+from ssdtable.torchrec import collection, kernel, sharding
 from tests.support import costs, stand_in
 from tests.support import recommender as r
 from tests.support.ranks import on_ranks
@@ -87,7 +87,7 @@ def pipeline_costs(path):
         return call
 
     for name in ("prefetch", "forward"):
-        setattr(sharding._BagLookup, name, on_the_device(getattr(sharding._BagLookup, name)))
+        setattr(collection._BagLookup, name, on_the_device(getattr(collection._BagLookup, name)))
         setattr(kernel.Kernel, name, measured(getattr(kernel.Kernel, name)))
     Trainer.backward = measured(Trainer.backward)
 

@@ -11,6 +11,7 @@ if not (find_spec("torchrec") and find_spec("fbgemm_gpu")):
     )
 
 from ssdtable.torchrec.checkpoints import close, restore, save
+from ssdtable.torchrec.expiry import expire
 from ssdtable.torchrec.merging import merge
 from ssdtable.torchrec.pipeline import TrainPipeline
 from ssdtable.torchrec.planning import plan, shard
@@ -19,6 +20,7 @@ from ssdtable.torchrec.sharding import sharders, stats
 __all__ = [
     "TrainPipeline",
     "close",
+    "expire",
     "merge",
     "plan",
     "restore",

@@ -25,6 +25,7 @@ from ssdtable.errors import (
 from ssdtable.runtime.collectives import on_first_rank, together
 from ssdtable.store import files, upkeep
 from ssdtable.store.inspection import holds_store
+from ssdtable.torchrec.expiry import apply_policies
 from ssdtable.torchrec.rank import Rank
 from ssdtable.torchrec.records import Record, rank_path
 from ssdtable.torchrec.sharding import rank_of
@@ -41,6 +42,8 @@ def save(
     keep: int | None = None,
 ) -> None:
     """Takes a checkpoint of the model and its fused optimizer. It counts only if all ranks finish.
+
+    It first expires the rows of virtual tables that have a `TimestampBasedEvictionPolicy`.
 
     Args:
         name: To restore it by. If several have one name, the newest is meant.
@@ -70,6 +73,7 @@ def save(
     own = together(group, lambda: {key: each["lr"] for key, each in _groups(model).items()})
     rates = {key: rate for each in own for key, rate in each.items()}
     new = on_first_rank(group, begin)
+    apply_policies(rank)
     together(group, snapshot)
     state = _without(_state(model), rank.tables)
     together(group, lambda: _checked(dcp.state_dict_saver.save, state, records.root / new, rank))

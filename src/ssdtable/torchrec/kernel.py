@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
@@ -17,7 +17,7 @@ from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from ssdtable._eager import eager
 from ssdtable.cache.table_cache import WHOLE_BATCHES
-from ssdtable.errors import SsdtableWarning, UnsupportedError
+from ssdtable.errors import IdOutOfRangeError, InvalidValueError, SsdtableWarning, UnsupportedError
 from ssdtable.fbgemm import settings
 from ssdtable.fbgemm.batches import Translator
 from ssdtable.nn import EmbeddingTables
@@ -29,8 +29,11 @@ from ssdtable.runtime.fingerprint import Fingerprint
 from ssdtable.store import upkeep
 from ssdtable.store.fields import Field
 from ssdtable.store.inspection import step_of
+from ssdtable.torchrec.bounds import check_range
+from ssdtable.torchrec.defaults import class_defaults
 from ssdtable.torchrec.rank import Declared, Rank, Request
-from ssdtable.torchrec.tensors import Offsets, TableTensor
+from ssdtable.torchrec.records import Placed
+from ssdtable.torchrec.tensors import Offsets, TableTensor, VirtualTensor
 
 # torch's optimizers take these, and FBGEMM's have no counterpart.
 _REFUSED = ("momentum", "lr_decay", "initial_accumulator_value", "amsgrad", "maximize")
@@ -41,23 +44,34 @@ class Kernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         self,
         config: Any,
         mode: str | None,
+        row_wise: bool,
         device: Any,
         rank: Rank,
         declared: Mapping[str, Declared],
     ) -> None:
         super().__init__()
-        self._config, self._rank = config, rank
-        tables, features = [], []
+        self._config, self._rank, self._row_wise = config, rank, row_wise
+        self._emb_module = None  # managed collision looks here for an FBGEMM module
+        self._shards: list[tuple[Declared, Placed]] = []
+        features = []
         for index, local in enumerate(config.embedding_tables):
-            table, offsets = declared[local.name], local.local_metadata.shard_offsets
-            (shard,) = (each for each in rank.own(table) if [each.row, each.column] == offsets)
-            tables.append(table.table(shard))
+            table, column = declared[local.name], local.local_metadata.shard_offsets[1]
+            (shard,) = (each for each in rank.own(table) if each.column == column)
+            self._shards.append((table, shard))
             features += [index] * local.num_features()
+        tables = [rank.table(*each) for each in self._shards]
         own = {local.name: declared[local.name] for local in config.embedding_tables}
         self._rule, given = optimizer_of(config, declared)
         self._translator = Translator([tables[index] for index in features], given)
+        self._shard_of_feature = [self._shards[index] for index in features]
+        # An empty shard is stored as a table of one row, whose id must not pass for a valid one.
+        is_strict = self._translator.raises_out_of_range
+        self._has_spare_row = is_strict and any(not shard.rows for _, shard in self._shards)
         options = {"mode": mode, "device": device, "output_dtype": settings.output_dtype(given)}
-        self._index = rank.request(Request(Features(tables, features, None), self._rule, options))
+        is_chosen = "optimizer" in (config.fused_params or {})
+        trains = is_chosen and not all(table.is_frozen for table in own.values())
+        request = Request(Features(tables, features, None), self._rule, trains, options)
+        self._index = rank.request(request)
         self._optimizer = _Optimizer(rank, own, self._rule)
         self._prefetched = deque[tuple[Fingerprint, Tensor]](maxlen=WHOLE_BATCHES)
 
@@ -100,7 +114,29 @@ class Kernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         weights = features.weights_or_none() if module.mode else None
         if weights is not None and not weights.is_floating_point():
             weights = None
-        return self._translator.output(module(*batch, weights), sizes)
+        for anchor, (table, _) in zip(module.parameters(), self._shards, strict=False):
+            anchor.requires_grad_(not table.is_frozen)
+        with self._checking_range(features.values(), batch[1]):
+            out = module(*batch, weights)
+        if torch.is_grad_enabled() and not out.requires_grad:
+            # Every rank must take part in the backward pass's exchange, even for frozen tables.
+            out = out.requires_grad_().clone()
+        if out.requires_grad and not module.optimizer:
+            for table, _ in self._shards:
+                if not table.is_frozen:
+                    out.register_hook(partial(_refuse_to_train, table.name))
+        return self._translator.output(out, sizes)
+
+    @contextmanager
+    def _checking_range(self, ids: Tensor, offsets: Tensor) -> Iterator[None]:
+        """Raises for an id out of range by the user's id and table, not by the shard's."""
+        if self._has_spare_row:
+            check_range(ids, offsets, self._shard_of_feature, self._row_wise)
+        try:
+            yield
+        except IdOutOfRangeError:
+            check_range(ids, offsets, self._shard_of_feature, self._row_wise)
+            raise
 
     @eager
     def prefetch(self, features: Any) -> None:
@@ -108,7 +144,8 @@ class Kernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         module, batch, _ = self._call(features, offsets := features.offsets())
         if lengths is not None and not lengths.is_cpu:
             self._prefetched.append((Fingerprint(lengths), offsets))
-        module.prefetch(*batch)
+        with self._checking_range(features.values(), batch[1]):
+            module.prefetch(*batch)
 
     def named_parameters_by_table(self) -> Iterator[tuple[str, Tensor]]:
         return iter(())
@@ -132,19 +169,27 @@ def optimizer_of(config: Any, declared: Mapping[str, Declared]) -> tuple[Optimiz
     return rule, given
 
 
+def _refuse_to_train(table: str, _: Tensor) -> NoReturn:
+    raise InvalidValueError(
+        f'table "{table}" was opened for evaluation, because its checkpoint was trained with an '
+        "optimizer that this model does not set; set that one to go on training, or pass "
+        "reset_state=True to keep the rows and start another"
+    )
+
+
 def _warn(message: str) -> None:
     warnings.warn(f"as in FBGEMM, {message}", SsdtableWarning, stacklevel=1)
 
 
 def _arguments(fused_params: Mapping[str, Any], chosen: type | None) -> dict[str, Any]:
     """TorchRec drops the defaults of a class given to `apply_optimizer_in_backward`."""
-    given = {"optimizer": EmbOptimType.EXACT_SGD, **fused_params}
+    given = {"optimizer": EmbOptimType.EXACT_SGD, **class_defaults(chosen), **fused_params}
     if chosen and (refused := next(filter(given.get, _REFUSED), None)):
         raise UnsupportedError(f"a table's fused optimizer has no {refused}; leave it out")
-    for name, ours in (("eps", "eps"), ("lr", "learning_rate")):
-        parameter = inspect.signature(chosen).parameters.get(name) if chosen else None
-        if parameter and isinstance(parameter.default, float):
-            given.setdefault(ours, parameter.default)
+    if given.get("kv_zch_params"):
+        raise UnsupportedError(
+            "kv_zch_params is not a fused parameter; set use_virtual_table=True in a table's config"
+        )
     if "betas" in given:
         given["beta1"], given["beta2"] = given["betas"]
     return given
@@ -198,19 +243,20 @@ def as_tensor(
 ) -> TableTensor:
     """Its rows, or a field of their state. Each band of columns has a row-wise field of its own."""
     whole, bands = table.whole, sorted({shard.column for shard in table.whole.shards})
+    dtype, rows = getattr(torch, "float32" if field else whole.dtype), whole.rows
+    if rows is None:
+        return VirtualTensor(table.name, whole.dim, dtype, (rank, table.name, field))
     row_wise = field is not None and field.row_wise
 
     def shards() -> list[tuple[Offsets, Window]]:
         part = partial(Part, rank.store, optimizer=rule, field=field.name if field else None)
         return [
             (
-                (bands.index(s.column) * whole.rows + s.row,) if row_wise else (s.row, s.column),
+                (bands.index(s.column) * rows + s.row,) if row_wise else (s.row, s.column),
                 Window(part(s.name(table.name)), range(s.rows)),
             )
             for s in rank.own(table)
         ]
 
-    shape = (len(bands) * whole.rows,) if row_wise else (whole.rows, whole.dim)
-    return TableTensor(
-        table.name, shape, getattr(torch, "float32" if field else whole.dtype), shards
-    )
+    shape = (len(bands) * rows,) if row_wise else (rows, whole.dim)
+    return TableTensor(table.name, shape, dtype, shards)

@@ -2,7 +2,7 @@
 
 from ssdtable.store import Store, Table, upkeep
 from ssdtable.store.files import PathLike, checked_path
-from ssdtable.store.transfers import Area, assemble
+from ssdtable.store.transfers import assemble
 from ssdtable.torchrec.records import Records
 
 
@@ -21,10 +21,7 @@ def merge(
     root = checked_path(path)
     record = Records(root, checkpoints).required(name)
     tables = [Table(key, each.rows, each.dim, each.dtype) for key, each in record.tables.items()]
-    jobs = [
-        (key, Area(range(each.rows), range(each.dim)), record.blocks(root, key))
-        for key, each in record.tables.items()
-    ]
+    jobs = [(key, each.area(), record.blocks(root, key)) for key, each in record.tables.items()]
     with Store.create(destination, tables) as store:
         try:
             assemble(store, jobs)

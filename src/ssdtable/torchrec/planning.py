@@ -6,7 +6,7 @@ import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,12 +19,14 @@ from ssdtable._arguments import INT64_MAX, one_of
 from ssdtable._memory import memory_limit
 from ssdtable._sizes import Size, format_size, parse_size
 from ssdtable.cache.device.devices import Device, checked_device, runtime
-from ssdtable.errors import InvalidValueError, SsdtableWarning
+from ssdtable.errors import InvalidValueError, SsdtableWarning, UnsupportedError
 from ssdtable.runtime.collectives import on_first_rank, together, world
 from ssdtable.store import files
 from ssdtable.store.files import PathLike
 from ssdtable.torchrec import sharding as ours
+from ssdtable.torchrec.collection import KERNEL, SHARDINGS, Sharder, configs_of
 from ssdtable.torchrec.rank import Rank
+from ssdtable.torchrec.wrappers import ManagedSharder, Wrapper
 
 _PLANNING = ("tables", "sharding", "constraints", "memory", "ssd_cap", "batch_size")
 
@@ -63,9 +65,10 @@ def plan(
     """A `ShardingPlan` for `sharders(...)`. Every rank calls it.
 
     Args:
-        tables: Those to put on SSD. By default the largest, until the rest fit in memory.
+        tables: Those to put on SSD. By default the largest, until the rest fit in memory. Virtual
+            tables always go there.
         sharding: Of tables on SSD: "row_wise", the default for several ranks, "table_wise" or
-            "column_wise".
+            "column_wise". Those under managed collision are always row-wise.
         constraints: TorchRec's `ParameterConstraints`, by table. They win over `sharding`.
         memory: Each rank's bytes for tables and the cache; by default its device's, or its share
             of the host's.
@@ -75,14 +78,14 @@ def plan(
         group: The process group; by default the world.
     """
     group = group or world()
-    own = [each for each in sharders if isinstance(each, ours.Sharder)]
+    own = [each for each in sharders if isinstance(each, Sharder)]
     if not own:
         raise InvalidValueError("sharders must be those of ssdtable.torchrec.sharders(path)")
     rank, device = own[0].rank, _device(device, group)
     rank.group = group
     kind = sharding or ("row_wise" if group.size() > 1 else "table_wise")
     planning = _Planning(
-        model, sharders, one_of("sharding", kind, ours.SHARDINGS), constraints or {}, batch_size
+        model, sharders, one_of("sharding", kind, SHARDINGS), constraints or {}, batch_size
     )
     named = None if tables is None else [tables] if isinstance(tables, str) else list(tables)
     topology = _topology(rank, group, device, memory, ssd_cap)
@@ -136,15 +139,36 @@ def _check_disk(rank: Rank, needed: int) -> None:
         )
 
 
+class _Found(NamedTuple):
+    """A table of the model."""
+
+    weight: Any
+    is_virtual: bool
+    is_managed: bool  # whether it is under managed collision
+    has_buckets: bool  # whether that has several buckets, which shards must not split
+
+
 class _Enumerator(enumerators.EmbeddingEnumerator):  # type: ignore[misc]
+    def __init__(self, tables: Mapping[tuple[str, str], _Found], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._virtual = {key for key, table in tables.items() if table.is_virtual}
+        self._unbucketed = {name for (_, name), table in tables.items() if not table.has_buckets}
+
+    def _get_num_buckets(self, parameter: str, module: nn.Module) -> Any:
+        if parameter in self._unbucketed:
+            return None
+        return super()._get_num_buckets(parameter, module)
+
     def populate_estimates(self, sharding_options: list[Any]) -> None:
         """TorchRec's estimators raise on this kernel. Its costs only balance the ranks' disks."""
-        on_ssd = [each for each in sharding_options if each.compute_kernel == ours.KERNEL.value]
-        others = [each for each in sharding_options if each.compute_kernel != ours.KERNEL.value]
+        on_ssd = [each for each in sharding_options if each.compute_kernel == KERNEL.value]
+        others = [each for each in sharding_options if each.compute_kernel != KERNEL.value]
         super().populate_estimates(others)
         for option in on_ssd:
             for piece in option.shards:
                 size = piece.size[0] * piece.size[1] * option.tensor.element_size()
+                if (option.path, option.name) in self._virtual:  # its size is not known
+                    size = 0
                 piece.storage = types.Storage(hbm=0, ddr=0, ssd=size)
                 piece.perf = types.Perf(1 + size / 2**30, 0, 0, 0)
 
@@ -160,18 +184,29 @@ class _Planning:
     ) -> None:
         self._model, self._sharders = model, list(sharders)
         self._kind, self._constraints, self._batch_size = kind, constraints, batch_size or 512
-        self._weights = dict(self._tables(model, ""))
+        self._elsewhere: dict[str, str] = {}  # by table: the type of a module that we cannot shard
+        self._found = dict(self._tables(model, ""))
 
-    def _tables(self, module: nn.Module, path: str) -> Iterator[tuple[tuple[str, str], Any]]:
+    def _tables(self, module: nn.Module, path: str) -> Iterator[tuple[tuple[str, str], _Found]]:
         """Those of our sharders, and none inside a module that another takes."""
         sharder = next((each for each in self._sharders if each.module_type is type(module)), None)
-        if isinstance(sharder, ours.Sharder):
-            yield from (((path, n), w) for n, w in sharder.shardable_parameters(module).items())
+        weights = sharder.shardable_parameters(module) if sharder else {}
+        if isinstance(sharder, Sharder | Wrapper):
+            collection = sharder.collection(module) if isinstance(sharder, Wrapper) else module
+            buckets = sharder.buckets(module) if isinstance(sharder, ManagedSharder) else {}
+            for config in configs_of(collection):
+                name, has_buckets = config.name, buckets.get(config.name, 1) > 1
+                found = _Found(
+                    weights[name], config.use_virtual_table, name in buckets, has_buckets
+                )
+                yield (path, name), found
+        else:
+            self._elsewhere |= dict.fromkeys(weights, type(module).__name__)
         for name, child in () if sharder else module.named_children():
             yield from self._tables(child, f"{path}.{name}" if path else name)
 
     def _beyond_stock_kernels(self, weight: Any, topology: Any) -> bool:
-        own = next(each for each in self._sharders if isinstance(each, ours.Sharder))
+        own = next(each for each in self._sharders if isinstance(each, Sharder))
         rule = getattr(weight, "_optimizer_classes", None) or (own.fused_params or {}).get(
             "optimizer"
         )
@@ -179,15 +214,21 @@ class _Planning:
         return adam_on_cpu or bool(weight.shape[1] % 4)
 
     def run(self, named: Sequence[str] | None, rank: Rank, topology: Any) -> Any:
-        ordered = sorted(self._weights.items(), key=lambda each: each[1].nbytes)
-        sizes = {name: weight.nbytes for (_, name), weight in ordered}
+        weights = [(name, table.weight) for (_, name), table in self._found.items()]
+        sizes = dict(sorted(((n, w.nbytes) for n, w in weights), key=lambda each: each[1]))
         for name in set(named or ()) - sizes.keys():
+            if name in self._elsewhere:
+                raise UnsupportedError(
+                    f'table "{name}" is in a {self._elsewhere[name]}, whose tables cannot go on '
+                    "SSD; use an EmbeddingBagCollection or an EmbeddingCollection"
+                )
             raise InvalidValueError(f'tables= names "{name}", and the model has {list(sizes)}')
         # A table stays on SSD once it has a checkpoint there, even if it would now fit in memory.
         record = rank.starting_point()
         on_ssd = {*(named or ()), *(sizes.keys() & (record.tables if record else ()))}
         on_ssd |= sizes.keys() & rank.source_tables()
-        for (_, name), weight in self._weights.items():
+        on_ssd |= {name for (_, name), table in self._found.items() if table.is_virtual}
+        for name, weight in weights:
             if name not in self._constraints and self._beyond_stock_kernels(weight, topology):
                 on_ssd.add(name)
         movable = [name for name in sizes if name not in on_ssd and named is None]
@@ -206,10 +247,11 @@ class _Planning:
 
     def _attempt(self, on_ssd: set[str], names: Iterable[str], topology: Any) -> Any:
         constraints = dict(self._constraints)
+        managed = {name for (_, name), table in self._found.items() if table.is_managed}
         for name in names:
             given = constraints.get(name) or types.ParameterConstraints()
             if name in on_ssd:
-                kernels, kinds = [ours.KERNEL.value], [self._kind]
+                kernels, kinds = [KERNEL.value], ["row_wise" if name in managed else self._kind]
             else:  # any other sharding would change the optimizer's state with the world's size
                 kernels, kinds = (
                     given.compute_kernels or ["fused", "dense"],
@@ -221,16 +263,17 @@ class _Planning:
             topology=topology,
             batch_size=self._batch_size,
             constraints=constraints,
-            enumerator=_Enumerator(topology, self._batch_size, constraints),
+            enumerator=_Enumerator(self._found, topology, self._batch_size, constraints),
             proposer=[proposers.GreedyProposer(), proposers.UniformProposer()],
             stats=[],
         ).plan(self._model, self._sharders)
 
     def local_bytes(self, layout: Any, rank: int) -> int:
         return sum(
-            shard.shard_sizes[0] * shard.shard_sizes[1] * weight.element_size()
-            for (path, name), weight in self._weights.items()
-            if (table := layout.plan[path][name]).compute_kernel == ours.KERNEL.value
+            shard.shard_sizes[0] * shard.shard_sizes[1] * found.weight.element_size()
+            for (path, name), found in self._found.items()
+            if not found.is_virtual
+            if (table := layout.plan[path][name]).compute_kernel == KERNEL.value
             for owner, shard in zip(table.ranks, table.sharding_spec.shards, strict=True)
             if owner == rank
         )

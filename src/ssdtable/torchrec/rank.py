@@ -7,11 +7,13 @@ count, since the other ranks' may be of other steps. Only checkpoints do.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,16 +22,20 @@ from ssdtable._sizes import Size
 from ssdtable.cache import budget
 from ssdtable.cache.device.devices import CPU, checked_device
 from ssdtable.cache.directory import NAMES
-from ssdtable.errors import InvalidValueError, StateError
+from ssdtable.errors import InvalidTypeError, InvalidValueError, StateError
 from ssdtable.nn import EmbeddingTables
 from ssdtable.nn import options as keywords
 from ssdtable.optim import Optimizer
+from ssdtable.optim.base import rule_of
 from ssdtable.runtime.features import Features
 from ssdtable.store import Shard, Store, Table, inspection, upkeep
+from ssdtable.store.arrays import Ids, pieces
 from ssdtable.store.files import PathLike, checked_path
 from ssdtable.store.init import Init
+from ssdtable.store.shards import optimizers_of, set_admission
 from ssdtable.store.table import check_same_shape, ids_in_files
-from ssdtable.store.transfers import Area, Block, assemble
+from ssdtable.store.transfers import PIECE_BYTES, Area, Block, assemble
+from ssdtable.torchrec.defaults import Defaults
 from ssdtable.torchrec.records import READER_MEMORY, Placed, Record, Records, Whole, rank_path
 
 
@@ -42,6 +48,8 @@ class Settings:
     seed: int = 0
     source: PathLike | None = None
     bulk_init: bool = False
+    admit_after: Mapping[str, int] = field(default_factory=dict)
+    sketch_bytes: Size = "16MiB"
     reopen: bool = False
     overwrite: bool = False
     reset_state: bool = False
@@ -59,15 +67,14 @@ class Declared:
     init: Init
     weight: torch.Tensor | None  # to be carried over
     optimizer_class: type | None  # from `apply_optimizer_in_backward`
+    lifetime_minutes: int  # of a row that is not updated; 0 for ever
     placeholder: torch.nn.Parameter = field(
         default_factory=lambda: torch.nn.Parameter(torch.empty(0, device="cpu"))
     )
 
-    def table(self, shard: Placed) -> Table:
-        rows, place = max(1, shard.rows), Shard(self.name, shard.row, shard.column)
-        return Table(
-            shard.name(self.name), rows, shard.columns, self.whole.dtype, self.init, shard=place
-        )
+    @property
+    def is_frozen(self) -> bool:
+        return not self.placeholder.requires_grad
 
 
 class Request(NamedTuple):
@@ -75,6 +82,7 @@ class Request(NamedTuple):
 
     features: Features
     optimizer: Optimizer
+    trains: bool  # false if the tables are frozen, or the optimizer is only the default
     options: dict[str, Any]
 
 
@@ -83,11 +91,19 @@ class Rank:
         if settings.reopen and settings.overwrite:
             raise InvalidValueError("overwrite and reopen exclude each other; choose one")
         one_of("directory", settings.directory, (None, *NAMES))
+        if not isinstance(settings.admit_after, Mapping):
+            raise InvalidTypeError(
+                f"admit_after must be a dict from tables' names to steps, such as "
+                f'{{"items": 2}}, not {settings.admit_after!r}'
+            )
+        for name, steps in settings.admit_after.items():
+            Table(name, None, 1, admit_after=steps, sketch_bytes=settings.sketch_bytes)
         self.path = checked_path(path)
         self.settings = settings
         self.records = Records(self.path, settings.checkpoints)
         self.disowned = set(self.records.ids() if settings.overwrite else ())  # checkpoints
         self.tables: dict[str, Declared] = {}
+        self.defaults = Defaults()
         self.group: dist.ProcessGroup
         self._requests: list[Request] = []
         self._modules: list[EmbeddingTables] = []
@@ -112,6 +128,20 @@ class Rank:
                 )
         self.tables[table.name] = table
 
+    def table(self, table: Declared, shard: Placed) -> Table:
+        """Returns a shard as this rank's store has it. Raw ids are the same in every shard."""
+        whole, is_raw = table.whole, table.whole.rows is None
+        return Table(
+            shard.name(table.name),
+            None if is_raw else max(1, shard.rows),
+            shard.columns,
+            whole.dtype,
+            table.init,
+            shard=Shard(table.name, whole.area(shard).first_id, shard.column),
+            admit_after=self.settings.admit_after.get(table.name),
+            sketch_bytes=self.settings.sketch_bytes,
+        )
+
     def request(self, request: Request) -> int:
         """Returns its place in `modules`."""
         self._requests.append(request)
@@ -135,6 +165,12 @@ class Rank:
 
     def _start(self) -> Store:
         settings, path = self.settings, rank_path(self.path, self.group.rank())
+        virtual = [name for name, table in self.tables.items() if table.whole.rows is None]
+        if unknown := [name for name in settings.admit_after if name not in virtual]:
+            raise InvalidValueError(
+                f'admit_after names "{unknown[0]}", and the virtual tables on SSD are {virtual}; '
+                "set use_virtual_table=True in the config of a table that needs admission"
+            )
         needs = [request.features.needs(request.optimizer) for request in self._requests]
         on_gpu = any(checked_device(each.options["device"]) != CPU for each in self._requests)
         directory = budget.choose_directory(
@@ -156,11 +192,11 @@ class Rank:
             shares = zip(self._requests, caches, hosts, strict=True)
             self._modules = [
                 EmbeddingTables(
-                    features.tables, feature_table_map=features.table_of_feature, store=store,
-                    cache=cache, host_cache=host, optimizer=optimizer, fused=True,
-                    directory=settings.directory, distributed="local", **options,
+                    request.features.tables, feature_table_map=request.features.table_of_feature,
+                    store=store, cache=cache, host_cache=host, **_training(store, request),
+                    directory=settings.directory, distributed="local", **request.options,
                 )
-                for (features, optimizer, options), cache, host in shares
+                for request, cache, host in shares
             ]  # fmt: skip
         except BaseException:
             store.close(commit=False)
@@ -189,7 +225,7 @@ class Rank:
         if not (record and self._is_cut_alike(record)):
             upkeep.drop_all(store)
             for table, shard in self._shards():
-                store.add_table(table.table(shard), seed=self.settings.seed)
+                store.add_table(self.table(table, shard), seed=self.settings.seed)
                 if shard.rows and not (record and table.name in record.tables):
                     self._fill_new(store, table, shard)
         if record:
@@ -197,16 +233,17 @@ class Rank:
         store.commit()
 
     def _fill_new(self, store: Store, table: Declared, shard: Placed) -> None:
-        name, (rows, columns) = shard.name(table.name), shard.area
+        name, area = shard.name(table.name), table.whole.area(shard)
+        fills = self.settings.bulk_init and not area.hashed
         if block := self._in_source(table):
-            assemble(store, [(name, shard.area, [block])])
-            if self.settings.bulk_init and ids_in_files(inspection.table_of(store, name)):
+            assemble(store, [(name, area, [block])])
+            if fills and ids_in_files(inspection.table_of(store, name)):
                 store.bulk_init(name)
         elif table.weight is not None:
-            store.bulk_load(
-                name, table.weight[rows.start : rows.stop, columns.start : columns.stop]
-            )
-        elif self.settings.bulk_init:
+            weight = table.weight[:, area.columns.start : area.columns.stop]
+            own = _with_hashes(weight, area) if area.hashed else weight[shard.row :][: shard.rows]
+            store.bulk_load(name, own)
+        elif fills:
             store.bulk_init(name)
 
     def _in_source(self, table: Declared) -> Block | None:
@@ -222,7 +259,7 @@ class Rank:
             if table.name not in source.tables:
                 return None
             _check_source(source, table)
-        return Block(opening, table.name, Area(range(table.whole.rows), range(table.whole.dim)))
+        return Block(opening, table.name, table.whole.area())
 
     def _is_cut_alike(self, record: Record) -> bool:
         return record.tables == {name: table.whole for name, table in self.tables.items()} and (
@@ -248,9 +285,15 @@ class Rank:
     def _return_to(self, store: Store, record: Record) -> None:
         if self._is_cut_alike(record):
             store.restore(record.id)
+            for table, shard in self._shards():
+                set_admission(store, self.table(table, shard))
         else:
-            saved = [(t.name, shard) for t, shard in self._shards() if t.name in record.tables]
-            assemble(store, [(s.name(n), s.area, record.blocks(self.path, n)) for n, s in saved])
+            jobs = [
+                (shard.name(table.name), table.whole.area(shard), record.blocks(self.path, name))
+                for table, shard in self._shards()
+                if (name := table.name) in record.tables
+            ]
+            assemble(store, jobs)
         if self.settings.reset_state:
             upkeep.reset_state(store, list(store.tables))
         store.commit()
@@ -263,8 +306,27 @@ class Rank:
             self._store.close(commit=False)
 
 
+def _training(store: Store, request: Request) -> dict[str, Any]:
+    """Tables that need not train are opened without an optimizer if theirs is another one."""
+    names = [table.name for table in request.features.tables]
+    others = optimizers_of(store, names) - {rule_of(request.optimizer).name}
+    if others and not request.trains:
+        return {"optimizer": None}
+    return {"optimizer": request.optimizer, "fused": True}
+
+
+def _with_hashes(weight: torch.Tensor, area: Area) -> Iterator[tuple[Ids, torch.Tensor]]:
+    """Yields the rows of a whole table that belong to a shard of raw ids, with their ids."""
+    for piece in pieces(len(weight), 4 * weight.shape[1], PIECE_BYTES):
+        ids = np.arange(piece.start, min(piece.stop, len(weight)))
+        ids = ids[area.holds(ids)]
+        yield ids, weight[torch.from_numpy(ids)]
+
+
 def _check_shape(table: Declared, record: Record) -> None:
     saved, whole = record.tables[table.name], table.whole
+    if whole.rows is None:  # a bounded table may become virtual
+        saved = replace(saved, rows=None)
     found, wanted = (Table(table.name, each.rows, each.dim, each.dtype) for each in (saved, whole))
     check_same_shape(found, wanted, f'checkpoint "{record.name or record.id}"')
 
@@ -274,6 +336,8 @@ def _check_source(source: Store, table: Declared) -> None:
     where = f'table "{table.name}" of the source'
     if dim != table.whole.dim:
         raise InvalidValueError(f"{where} has dim {dim}, not {table.whole.dim}")
+    if rows is None:
+        return
     if (in_files := len(ids_in_files(source.tables[table.name]))) > rows:
         raise InvalidValueError(f"{where} has {in_files} rows in files, and the model's {rows}")
     for start in (INT64_MIN, rows):

@@ -17,30 +17,26 @@ from ssdtable._sizes import MIB
 from ssdtable.errors import NotFoundError, StoreNotFoundError
 from ssdtable.store import Store, files
 from ssdtable.store.files import PathLike, checked_path
-from ssdtable.store.inspection import FORMAT, check_format, damaged
+from ssdtable.store.inspection import check_format, damaged
 from ssdtable.store.transfers import Area, Block
 
 READER_MEMORY = 16 * MIB
 
+_FORMAT = 1
+_VIRTUAL_FORMAT = 2  # only for a checkpoint with a table of raw ids
 _RECORD = "ssdtable-checkpoint.json"
 _ID = re.compile(r"checkpoint-(\d{6,})-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
 class Placed:
-    """One shard of a table."""
+    """One shard of a table. In a table of raw ids, `row` and `rows` are a range of their hashes."""
 
     rank: int
     row: int
     column: int
     rows: int
     columns: int
-
-    @property
-    def area(self) -> Area:
-        return Area(
-            range(self.row, self.row + self.rows), range(self.column, self.column + self.columns)
-        )
 
     def name(self, table: str) -> str:
         """In its rank's store."""
@@ -51,10 +47,17 @@ class Placed:
 class Whole:
     """A table, and how it is cut."""
 
-    rows: int
+    rows: int | None  # None for raw ids
     dim: int
     dtype: str
     shards: tuple[Placed, ...]
+
+    def area(self, shard: Placed | None = None) -> Area:
+        """Returns the part of the table that a shard has, or all of it."""
+        if not shard:
+            return Area.whole(self.rows, self.dim)
+        rows = range(shard.row, shard.row + shard.rows)
+        return Area(rows, range(shard.column, shard.column + shard.columns), self.rows is None)
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,17 @@ class Record:
     id: str  # of its folder, and of its snapshots
     name: str | None
     tables: dict[str, Whole]
-    format: int = FORMAT
+
+    @property
+    def format(self) -> int:
+        is_virtual = any(table.rows is None for table in self.tables.values())
+        return _VIRTUAL_FORMAT if is_virtual else _FORMAT
 
     def blocks(self, path: Path, table: str) -> list[Block]:
+        whole = self.tables[table]
         return [
-            Block(partial(self._open, rank_path(path, shard.rank)), shard.name(table), shard.area)
-            for shard in self.tables[table].shards
+            Block(partial(self._open, rank_path(path, s.rank)), s.name(table), whole.area(s))
+            for s in whole.shards
         ]
 
     def _open(self, path: Path) -> Store:
@@ -114,7 +122,8 @@ class Records:
 
     def finish(self, record: Record) -> None:
         draft = self.root / record.id / f"{_RECORD}.next"
-        files.write(draft, json.dumps(asdict(record), indent=1).encode())
+        data = {**asdict(record), "format": record.format}
+        files.write(draft, json.dumps(data, indent=1).encode())
         files.sync(draft.parent)
         files.rename(draft, draft.with_name(_RECORD))
 
@@ -133,7 +142,7 @@ class Records:
 def _parse(path: Path) -> Record:
     try:
         data: dict[str, Any] = json.loads(path.read_bytes())
-        check_format(data["format"], path)
+        check_format(data["format"], path, _VIRTUAL_FORMAT)
         tables = {
             name: Whole(**table | {"shards": tuple(Placed(**each) for each in table["shards"])})
             for name, table in data["tables"].items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Size, Tensor
@@ -47,6 +47,9 @@ class TableTensor(Tensor):
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _twin(self) -> TableTensor:
+        return TableTensor(self.table, tuple(self.shape), self.dtype, self.shards)
 
     def _chunks(self) -> Iterator[tuple[Offsets, Window]]:
         for (row, *rest), window in self.shards():
@@ -118,13 +121,37 @@ class TableTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self = args[0]
         if isinstance(self, cls) and op is torch.ops.aten.detach.default:
-            return cls(self.table, tuple(self.shape), self.dtype, self.shards)
+            return self._twin()
         flat = torch.utils._pytree.tree_leaves((args, kwargs))
-        return next(each for each in flat if isinstance(each, cls))._refuse()  # noqa: SLF001
+        return next(each for each in flat if isinstance(each, TableTensor))._refuse()  # noqa: SLF001
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         self.fill_from(other)
         return self
+
+
+class VirtualTensor(TableTensor):
+    """It only stands for a table of raw ids, whose rows have no place in a dense tensor."""
+
+    identity: object  # equal for tensors that stand for the same values
+
+    def __new__(cls, table: str, dim: int, dtype: torch.dtype, identity: object) -> VirtualTensor:
+        def refuse() -> NoReturn:
+            raise UnsupportedError(
+                f'table "{table}" is virtual, so it has no dense form for a state_dict or '
+                "torch.distributed.checkpoint; use ssdtable.torchrec.save and restore"
+            )
+
+        self = cast("VirtualTensor", super().__new__(cls, table, (0, dim), dtype, refuse))
+        self.identity = identity
+        return self
+
+    def _twin(self) -> TableTensor:
+        return VirtualTensor(self.table, self.shape[1], self.dtype, self.identity)
+
+    def fill_from(self, source: Tensor) -> None:
+        if not (isinstance(source, VirtualTensor) and source.identity == self.identity):
+            self.shards()
 
 
 def _local_shards(tensor: Tensor) -> list[tuple[Offsets, Any]]:

@@ -5,14 +5,14 @@ depend on the steps' ids alone, and on no order within a step. Its pages are val
 RocksDB, so commits and snapshots hold it.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ssdtable._memory import check_fits
 from ssdtable._sizes import MIB
-from ssdtable.store.arrays import Ids, pieces
+from ssdtable.store.arrays import Bytes, Ids, pieces
 from ssdtable.store.engines.protocol import MISSING
 from ssdtable.store.rows.codec import keys_of
 from ssdtable.store.rows.write_queue import WriteQueue
@@ -35,10 +35,18 @@ class Sketch:
         self._dirty = np.zeros(len(self._pages), bool)
 
     def load(self, queue: WriteQueue, number: int) -> None:
+        """Adds a stored sketch of the same size, which has counted other ids or the same steps."""
         for piece in pieces(len(self._pages), SKETCH_PAGE_BYTES, MIB):
             keys = keys_of(number, np.arange(piece.start, piece.stop))
             pages, lengths = queue.get(keys, SKETCH_PAGE_BYTES)
-            self._pages[piece][lengths != MISSING] = pages[lengths != MISSING]
+            own, found = self._pages[piece], lengths != MISSING
+            own[found] = np.maximum(own[found], pages[found])
+
+    def entries(self, number: int) -> Iterator[tuple[Bytes, Bytes]]:
+        """Yields the keys and values of the pages that have any count, in order."""
+        used = np.flatnonzero(self._pages.any(axis=1))
+        for piece in pieces(len(used), SKETCH_PAGE_BYTES, MIB):
+            yield keys_of(number, used[piece]), self._pages[used[piece]]
 
     def save(self, queue: WriteQueue, number: int) -> None:
         dirty = np.flatnonzero(self._dirty)
