@@ -48,26 +48,28 @@ def resume(path, shardings, rule):
     return results
 
 
-@pytest.mark.parametrize(
-    ("rule", "saved", "resumed"),
-    [
-        (torch.optim.Adagrad, "column_wise", ["row_wise", "column_wise"]),
-        (torchrec.optim.RowWiseAdagrad, "row_wise", ["table_wise", "row_wise"]),
-    ],
-)
-def test_saved_at_two_ranks_it_resumes_at_one_and_three(
-    rule, saved, resumed, ranks, path, tmp_path
-):
-    expected = ranks(2, save_and_go_on, path, saved, rule)[0]
+def for_each(function, cases):
+    """Runs several cases in one group of ranks."""
+    return [function(*case) for case in cases]
+
+
+def test_saved_at_two_ranks_it_resumes_at_one_and_three(ranks, tmp_path):
+    rules = [torch.optim.Adagrad, torchrec.optim.RowWiseAdagrad]
+    paths, saved = [tmp_path / rule.__name__ for rule in rules], ["column_wise", "row_wise"]
+    resumed = [["row_wise", "column_wise"], ["table_wise", "row_wise"]]
+    wanted = ranks(2, for_each, save_and_go_on, list(zip(paths, saved, rules, strict=True)))[0]
     for size in (1, 3):
-        for tables, losses in ranks(size, resume, path, resumed, rule)[0]:
-            torch.testing.assert_close(tables, expected[0], rtol=0, atol=0)
-            assert losses == pytest.approx(expected[1], abs=1e-5)
-    plugin.merge(path, tmp_path / "merged")
-    with Store.open(tmp_path / "merged", True) as store:
-        rows = {name: torch.from_numpy(store.read(name, range(r.ROWS))) for name in store.tables}
-        assert store._space.catalog["mean"].step == 15
-    torch.testing.assert_close(rows, expected[0], rtol=0, atol=0)
+        found = ranks(size, for_each, resume, list(zip(paths, resumed, rules, strict=True)))[0]
+        for expected, results in zip(wanted, found, strict=True):
+            for tables, losses in results:
+                torch.testing.assert_close(tables, expected[0], rtol=0, atol=0)
+                assert losses == pytest.approx(expected[1], abs=1e-5)
+    for path, expected in zip(paths, wanted, strict=True):
+        plugin.merge(path, path / "merged")
+        with Store.open(path / "merged", True) as store:
+            rows = {n: torch.from_numpy(store.read(n, range(r.ROWS))) for n in store.tables}
+            assert store._space.catalog["mean"].step == 15
+        torch.testing.assert_close(rows, expected[0], rtol=0, atol=0)
 
 
 def die_while_saving(path, point):
@@ -125,22 +127,20 @@ def through_dcp(folder, rule, stages):
     return losses
 
 
-@pytest.mark.parametrize(
-    ("rule", "shardings"),
-    [
-        (torch.optim.Adagrad, ["column_wise", "row_wise"]),
-        (torchrec.optim.RowWiseAdagrad, ["row_wise", "table_wise"]),
-    ],
-)
-def test_torchs_checkpoints_pass_to_and_from_stock_tables(rule, shardings, ranks, tmp_path):
-    stages = [
-        (r.ON_SSD, shardings[0]),
-        (r.ON_SSD, shardings[1]),
-        ([], "table_wise"),
-        (r.ON_SSD, shardings[0]),
+def test_torchs_checkpoints_pass_to_and_from_stock_tables(ranks, tmp_path):
+    cases = [
+        (
+            tmp_path / rule.__name__,
+            rule,
+            [(r.ON_SSD, first), (r.ON_SSD, second), ([], "table_wise"), (r.ON_SSD, first)],
+        )
+        for rule, first, second in (
+            (torch.optim.Adagrad, "column_wise", "row_wise"),
+            (torchrec.optim.RowWiseAdagrad, "row_wise", "table_wise"),
+        )
     ]
-    losses = ranks(2, through_dcp, tmp_path, rule, stages)[0]
-    assert losses == pytest.approx(r.train_unsharded(r.Model(rule), range(32)), abs=1e-5)
+    for (_, rule, _), losses in zip(cases, ranks(2, for_each, through_dcp, cases)[0], strict=True):
+        assert losses == pytest.approx(r.train_unsharded(r.Model(rule), range(32)), abs=1e-5)
 
 
 def large_table(folder):

@@ -154,6 +154,42 @@ def managed_collision(folder):
     plugin.close(model, commit=False)
 
 
+class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.processed, self.managed = Processed(), collisions(True, "meta")
+        (config,) = tables("v", rows=2**50)
+        config.use_virtual_table = True
+        self.virtual = torchrec.EmbeddingBagCollection([config], device=torch.device("meta"))
+
+    def forward(self, batch):
+        parts = [self.processed(batch.weighted), self.managed(batch.plain)[0].values()]
+        loss = (torch.cat([*parts, self.virtual(batch.plain).values()]) - 1).square().mean()
+        return loss, loss.detach()
+
+
+def in_a_pipeline(folder):
+    def batches():
+        for step in range(4):
+            yield r.Batch(batch("mv", (step, 2**62 + step, 9)), batch("abc")).to(r.device())
+
+    plain, model = (
+        plugin.shard(Everything(), folder / name, cache="1MiB", tables=list("abcm"))
+        for name in "12"
+    )
+    optimizer, wanted = r.dense_optimizer(plain), []
+    for each in batches():
+        optimizer.zero_grad()
+        loss, shown = plain(each)
+        loss.backward()
+        optimizer.step()
+        wanted.append(shown)
+    pipeline, coming = plugin.TrainPipeline(model, r.dense_optimizer(model), r.device()), batches()
+    torch.testing.assert_close([pipeline.progress(coming) for _ in wanted], wanted, rtol=0, atol=0)
+    for each in (plain, model):
+        plugin.close(each, commit=False)
+
+
 def frozen(folder):
     """Of each kind of table, the first is frozen: on SSD, stock and fused, and data-parallel."""
     module, names = bags("abcdef"), "abcdef"
@@ -271,7 +307,8 @@ def each_case(folder, cases):
 
 
 def test_at_two_ranks(ranks, tmp_path):
-    ranks(2, each_case, tmp_path, [managed_collision, frozen, out_of_range, feature_processed])
+    cases = [feature_processed, managed_collision, in_a_pipeline, frozen, out_of_range]
+    ranks(2, each_case, tmp_path, cases)
 
 
 def test_at_one_rank(ranks, tmp_path):
