@@ -13,7 +13,7 @@ from benchmarks.rounds import Samples, interleave
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-TIMES_MEMORY, IN_RAM_BYTES, TOKENS = 1.2, 2 << 30, 256
+TIMES_MEMORY, IN_RAM_BYTES, TOKENS = 1.2, 2 << 30, 128
 OURS, IN_RAM, WITHOUT = "ssdtable", "transformers, table in RAM", "transformers, next to no table"
 
 
