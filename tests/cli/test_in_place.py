@@ -10,7 +10,7 @@ from tests.support.stores import same_bits, stored
 def test_a_table_is_made_in_place_moved_exported_and_copied_in(cli, path, tmp_path):
     rows, table = save_checkpoint(folder := tmp_path / "model", "bfloat16"), ("--table", "t")
     load = "load", path, folder, *table, "--tensor", PATTERN
-    assert "--merge) means nothing" in cli(*load, "--in-place", "--merge", status=1)
+    assert "--merge means nothing" in cli(*load, "--in-place", "--merge", status=1)
     assert f"has {ROWS} rows, at dim {DIM} in bfloat16" in cli(*load, "--in-place")
     for flags in ((), ("--in-place",)):
         assert "has rows in files" in cli(*load, *flags, status=1)

@@ -15,6 +15,7 @@ from ssdtable import formats
 from ssdtable.errors import BadFileError
 from tests.support import files
 from tests.support.files import ROWS, TOKENS, WRITERS, word2vec, word2vec_binary
+from tests.support.mutations import mutated
 
 
 def saved(save, value):
@@ -62,8 +63,8 @@ BAD = [
     ("a.csv", b"oops,.2\n.3,.4\n.5,.6\n.7,.8\n", 'line 1: value 1 of 2 is "oops"'),
     ("a.csv", b".1,.2\n,\n.5,.6\n", "line 2: all its values are empty"),
     ("a.csv", b"0,1;0,2\n0,3;1.234\n", "line 2: .* with decimal commas"),
-    ("a.csv", b"0,1,2\n7,8,9\n", "--header or --no-header"),
-    ("a.csv", b",user_id,0,1\n0,91,.1,.2\n1,77,.4,.5\n", "--id-column user_id"),
+    ("a.csv", b"0,1,2\n7,8,9\n", "header=True or header=False"),
+    ("a.csv", b",user_id,0,1\n0,91,.1,.2\n1,77,.4,.5\n", "id_column='user_id'"),
     ("a.csv", b"king,,,\nqueen,.1,.2,.3\nman,.4,.5,.6\n", '"king" has no values'),
     ("a.csv", b'id,v\n1,"[0.1, 0.2]"\n2,"[0.5, 6.25', "line 3: a quote is stray or not closed"),
     (
@@ -71,7 +72,7 @@ BAD = [
         b"id\tt\ta\n" + b"1\tx\t.5\n" * 20000 + b'2\t"x\t.5\n3\t1" y\t.5\n',
         "line 20002: a quote",
     ),
-    ("a.txt", b"1 2 3\n1 5 6\n0 1 1\n", "--id-column 0 or --id-column none"),
+    ("a.txt", b"1 2 3\n1 5 6\n0 1 1\n", "id_column='0' or id_column='none'"),
     ("a.bin", word2vec_binary(ROWS[:3], [b"a", b"new york", b"c"], b""), "row 1: .* hold a space"),
     ("a.csv", b"a,b\n", "no rows"),
     ("a.npy", b"", "empty"),
@@ -95,7 +96,7 @@ BAD = [
     ("a.parquet", parquet(v=[[1.0], [2]], id=[1, None]), "row 1: the id is null"),
     ("a.parquet", parquet(v=[[1.0]], id=[1.5]), "ids must be integers or strings"),
     ("a.parquet", parquet(a=[1.0]), r"no column is of lists of floats.*a \(double\)"),
-    ("a.xyz", bytes(range(256)), "choose a --format from npy"),
+    ("a.xyz", bytes(range(256)), "choose a format= from npy"),
 ]
 
 
@@ -154,7 +155,7 @@ def test_files_must_agree_and_options_apply(store, tmp_path):
     for paths, options, message in (
         ([wide, narrow], {}, "narrow.npy: its rows have 2 values"),
         ([wide, named], {}, "a.vec: it has tokens, and .* has no ids"),
-        (wide, {"id_column": "id"}, "--id-column means nothing for the npy format"),
+        (wide, {"id_column": "id"}, "id_column= means nothing for the npy format"),
         (wide, {"format": "xls"}, "must be one of 'npy'"),
         (tmp_path / "pipe.csv", {}, "pipe"),
         (tmp_path / "gone.npy", {}, "No such file.*gone.npy"),
@@ -162,17 +163,6 @@ def test_files_must_agree_and_options_apply(store, tmp_path):
     ):
         with pytest.raises((ValueError, OSError), match=message):
             formats.load(store, "t", paths, **options)
-
-
-def mutated(data, rng):
-    data = bytearray(data)
-    for _ in range(rng.randint(1, 4)):
-        at = rng.randrange(min(len(data), rng.choice([16, 200, 10**6])) or 1)
-        noise = rng.choice(
-            [b"", b"\n", b" ", b",", b'"', b"\0", b"e999", b"\xff" * 4, rng.randbytes(1)]
-        )
-        data[at : at + rng.choice([0, len(noise), len(noise), 7, len(data)])] = noise
-    return bytes(data)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -50,7 +50,7 @@ def test_a_sharded_model_keeps_its_dtype(dtype, store, tmp_path):
     save_file({"a": torch.ones(2, 2)}, model / shards["a"])
     save_file({"b": weight}, model / shards["b"])
     (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    with pytest.raises(BadFileError, match=r"several.*--tensor from b \(30, 5\), a \(2, 2\)"):
+    with pytest.raises(BadFileError, match=r"several.*tensor= from b \(30, 5\), a \(2, 2\)"):
         formats.load(store, "t", model)
     assert formats.load(store, "t", model, tensor="b").table == Table("t", 30, 5, dtype)
     assert same_bits(stored(store, "t")[1], weight.float())
@@ -82,7 +82,7 @@ def test_columns_are_chosen_by_name(kind, store, tmp_path, contents):
     half = ROWS.astype("f2")
     table = pa.table({"a": files.lists(ROWS * 2), "word": words, "b": files.lists(half, False)})
     pq.write_table(table, file := tmp_path / "a.parquet")
-    with pytest.raises(BadFileError, match=r"--vector-column from a .*, b "):
+    with pytest.raises(BadFileError, match=r"vector_column= from a .*, b "):
         formats.load(store, "t", file)
     loaded = formats.load(store, "t", file, id_column="word", vector_column="b")
     assert loaded.table.dtype == "float16"
@@ -102,7 +102,7 @@ def test_stored_rows_need_overwrite_or_merge(store, tmp_path, contents):
     np.save(larger := tmp_path / "larger.npy", ROWS)
     files.parquet(second := tmp_path / "b.parquet", ROWS[10:12], id=[3, 1])
     formats.load(store, "t", first)
-    with pytest.raises(ValueError, match=r"has stored rows.*--overwrite.*--merge"):
+    with pytest.raises(ValueError, match=r"has stored rows.*overwrite=True.*merge=True"):
         formats.load(store, "t", second)
     formats.load(store, "t", second, merge=True)
     assert contents() == dict(enumerate(ROWS[[0, 11, 2, 10]].tolist()))

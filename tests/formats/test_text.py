@@ -111,7 +111,7 @@ def test_a_vector_in_one_cell(read):
 
 def test_columns_that_could_be_either_are_asked_about(read):
     data = csv(b"item,a,b,c,d,e", NUMBERS)
-    with pytest.raises(BadFileError, match="--id-column item or --id-column none"):
+    with pytest.raises(BadFileError, match="id_column='item' or id_column='none'"):
         read("a.csv", data)
     assert read("a.csv", data, id_column="item") == (IDS, ROWS.tolist())
     assert read("a.csv", data, id_column="none")[1] == np.c_[IDS, ROWS].astype("f4").tolist()

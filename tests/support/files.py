@@ -46,7 +46,7 @@ def parquet(path, rows=ROWS, **columns):
 
 
 def arrow(path, rows, writer=pa.ipc.new_file):
-    table = pa.table({"other": np.arange(len(rows)), "vector": lists(rows, fixed=False)})
+    table = pa.table({"other": np.ones(len(rows)), "vector": lists(rows, fixed=False)})
     with writer(str(path), table.schema) as file:
         file.write_table(table, max_chunksize=7)
 
@@ -84,7 +84,7 @@ WRITERS = {
         {"w": torch.nn.Parameter(torch.from_numpy(rows))}, path
     ),
     "a.parquet": parquet,
-    "double.parquet": lambda path, rows: parquet(path, rows.astype("f8"), title=["a"] * len(rows)),
+    "double.parquet": lambda path, rows: parquet(path, rows.astype("f8"), seen=[True] * len(rows)),
     "a.arrow": arrow,
     "stream.arrow": lambda path, rows: arrow(path, rows, pa.ipc.new_stream),
     "a.vec": _bytes(lambda rows: word2vec(rows, _tokens(rows))),

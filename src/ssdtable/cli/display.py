@@ -1,7 +1,10 @@
 """Progress bars and tables for the terminal. Users' text is never read as markup."""
 
 import json
+import re
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -11,6 +14,32 @@ from rich.table import Column, Table
 
 from ssdtable._arguments import Progress
 from ssdtable._sizes import format_size
+from ssdtable.errors import SsdtableWarning
+from ssdtable.store.tensors.problems import as_flags, printable
+
+# Control characters, as text or as lone bytes, and those that break or reverse a line.
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\udc80-\udc9f\u2028-\u202e\u2066-\u2069]")
+
+
+@contextmanager
+def advising() -> Iterator[None]:
+    """Within the block, messages name flags, and each warning is a line on standard error."""
+    with as_flags(), warnings.catch_warnings():
+        warnings.filterwarnings("always", "/", SsdtableWarning)  # those that start with a path
+        warnings.showwarning = lambda message, *_: print(
+            f"ssdtable: warning: {message}", file=sys.stderr
+        )
+        yield
+
+
+def shown_token(token: bytes) -> bytes:
+    """Escapes what a terminal would obey, and keeps every other byte."""
+
+    def escaped(found: re.Match[str]) -> str:
+        return repr(found[0])[1:-1].replace("udc", "x")
+
+    text = _CONTROL.sub(escaped, token.decode(errors="surrogateescape"))
+    return text.encode(errors="surrogateescape")
 
 
 @contextmanager
@@ -52,6 +81,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     columns = [Column(first), *(Column(name, justify="right") for name in others)]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     # Wide enough that no cell is cut short; the table takes only what it needs.
     Console(markup=False, emoji=False, highlight=False, width=1000).print(table)

@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from ssdtable import _core
 from ssdtable._arguments import INT64_MAX, INT64_MIN
-from ssdtable.cli.display import print_json
+from ssdtable.cli.display import print_json, shown_token
 from ssdtable.cli.opening import opened_to_read
 from ssdtable.errors import InvalidValueError, NotFoundError
 from ssdtable.store.inspection import has_tokens
@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> int:
     lines = _core.format_rows(rows).splitlines(keepends=True)
     for word, token, line in zip(words, tokens, lines, strict=True):
         label = word if token is None else token
-        sys.stdout.buffer.write(label.encode(errors="surrogateescape") + line)
+        sys.stdout.buffer.write(shown_token(label.encode(errors="surrogateescape")) + line)
     return 0
 
 

@@ -8,8 +8,8 @@ from ssdtable import _core, optim
 from ssdtable._arguments import integer, one_of, real
 from ssdtable._sizes import MIB, format_size
 from ssdtable.bench.sizing import Run, Sizing
-from ssdtable.bench.traces import read_trace
-from ssdtable.cli.display import print_json, print_table, status_line
+from ssdtable.bench.traces import Wanted, read_trace
+from ssdtable.cli.display import advising, print_json, print_table, status_line
 from ssdtable.errors import InvalidValueError, MissingExtraError
 from ssdtable.store.inspection import recommended_io_memory
 from ssdtable.store.table import DTYPES, Table
@@ -34,10 +34,11 @@ def run(arguments: Namespace) -> int:
     )
     given = arguments.stored_rows
     stored = None if given is None else integer("--stored-rows", given, 1)
-    with status_line() as announce:
+    with advising(), status_line() as announce:
         announce("Reading ids")
         samples = integer("--samples", arguments.samples, 1)
-        columns, left_out = read_trace(absolute(arguments.ids), arguments.columns, samples)
+        wanted = Wanted(samples, arguments.columns, arguments.bag_columns, arguments.header)
+        columns, left_out, bags = read_trace(absolute(arguments.ids), wanted)
         announce("Replaying them")
         sizing = Sizing(columns, settings)
         sizes = [sizing.at(size) for size in arguments.cache or sizing.usual_sizes()]
@@ -46,10 +47,12 @@ def run(arguments: Namespace) -> int:
     stored = stored or sizing.distinct
     counts |= {"stored_rows": stored, "io_memory": recommended_io_memory(stored)}
     if arguments.json:
-        print_json({"columns": names, "left_out": left_out, **counts, "sizes": sizes})
+        print_json({"columns": names, "left_out": left_out, "bags": bags, **counts, "sizes": sizes})
     else:
         print(_SUMMARY.format(**counts))
         print(f"A table for each of the columns {ascii(names)[1:-1]}")
+        if bags:
+            print(f"Split into bags of ids, unless --bag-columns is none: {ascii(bags)[1:-1]}")
         if left_out:
             print(f"Left out, unless --columns names them: {ascii(left_out)[1:-1]}")
         print()

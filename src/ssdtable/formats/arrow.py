@@ -1,180 +1,81 @@
-"""Parquet and Arrow: a column of lists for the rows, and perhaps one of ids."""
+"""Parquet and Arrow. `layout.py` says what their columns are."""
 
-import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyarrow import types
 
-from ssdtable._sizes import MIB
+from ssdtable.formats import arrow_values
+from ssdtable.formats.arrow_files import ArrowFile, open_files
+from ssdtable.formats.columns import Kind
+from ssdtable.formats.layout import of_rows
 from ssdtable.formats.source import (
     Choices,
     Chunk,
     Contents,
-    Labels,
+    Part,
     Source,
     check_shape,
-    find_column,
-    id_column,
     rows_per_chunk,
 )
-from ssdtable.store.tensors.problems import bad, listing
-
-# Gives batches of the columns named, of at most so many rows.
-_Batches = Callable[[list[str], int], Iterator[pa.RecordBatch]]
+from ssdtable.store.tensors.problems import bad, reading
 
 
-def open_parquet(path: Path, choices: Choices) -> Source:
-    def batches(columns: list[str], size: int) -> Iterator[pa.RecordBatch]:
-        # Without a buffer, it would read a whole row group's column at once.
-        with pa.OSFile(bytes(path)) as file:
-            parquet = pq.ParquetFile(
-                file, buffer_size=MIB, pre_buffer=False, page_checksum_verification=True
-            )
-            yield from parquet.iter_batches(size, columns=columns, use_threads=False)
-
-    with pa.OSFile(bytes(path)) as file:
-        parquet = pq.ParquetFile(file)
-        return _source(path, choices, parquet.schema_arrow, parquet.metadata.num_rows, batches)
+def open_parts(parts: Sequence[Part], choices: Choices) -> Iterator[Source]:
+    for file in open_files(parts):
+        with reading(file.path):
+            source = _source(file, choices)
+        yield source
 
 
-def _ipc(path: Path) -> tuple[mmap.mmap, pa.Schema, Iterator[pa.RecordBatch]]:
-    """A file or a stream. It is mapped, since one batch may be the whole of it."""
-    with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    if mapped[:6] != b"ARROW1":
-        reader = pa.ipc.open_stream(pa.py_buffer(mapped))
-        return mapped, reader.schema, iter(reader)
-    reader = pa.ipc.open_file(pa.py_buffer(mapped))
-    return mapped, reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-
-
-def open_arrow(path: Path, choices: Choices) -> Source:
-    def batches(columns: list[str], size: int) -> Iterator[pa.RecordBatch]:
-        mapped, _, whole = _ipc(path)
-        for batch in whole:
-            chosen = batch.select(columns)
-            chosen.validate(full=True)  # Arrow would follow a damaged offset anywhere
-            for start in range(0, len(chosen), size):
-                yield chosen.slice(start, size)
-                mapped.madvise(mmap.MADV_DONTNEED)
-
-    return _source(path, choices, _ipc(path)[1], None, batches)
-
-
-def _storage(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
-
-
-def _element(kind: pa.DataType) -> pa.DataType:
-    """That of a list; null for any other type."""
-    kind = _storage(kind)
-    listed = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    return kind.value_type if listed else pa.null()
-
-
-def _vector_field(path: Path, schema: pa.Schema, wanted: str | None) -> pa.Field:
-    if wanted is not None:
-        field = schema.field(find_column(path, schema.names, wanted))
-        if not types.is_floating(element := _element(field.type)) and not types.is_integer(element):
-            raise bad(path, f'column "{field.name}" is of {field.type}, not lists of numbers')
-        return field
-    found = [field for field in schema if types.is_floating(_element(field.type))]
-    if len(found) == 1:
-        return found[0]
-    shown = listing([f"{field.name} ({field.type})" for field in found or schema])
-    problem = "several columns are lists of floats" if found else "no column is of lists of floats"
-    raise bad(path, f"{problem}; choose with --vector-column from {shown}")
-
-
-def _label_kind(path: Path, field: pa.Field, choices: Choices) -> str:
-    kind = _storage(field.type)
-    if types.is_integer(kind):
-        return "tokens" if choices.string_ids else "ids"
-    if "string" in str(kind) or "binary" in str(kind):
-        return "tokens"
-    problem = f'column "{field.name}" is of {kind}, and ids must be integers or strings'
-    raise bad(path, f"{problem}; choose another with --id-column, or none")
-
-
-def _range_indexes(schema: pa.Schema) -> dict[str, tuple[int, int]]:
-    """pandas keeps an evenly spaced index as its start and step, in no column."""
-    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
-    ranges = [each for each in indexes if isinstance(each, dict) and each.get("name")]
-    return {str(each["name"]): (each["start"], each["step"]) for each in ranges}
-
-
-def _source(
-    path: Path, choices: Choices, schema: pa.Schema, rows: int | None, batches: _Batches
-) -> Source:
-    vector = _vector_field(path, schema, choices.vector_column)
-    spaced = _range_indexes(schema)
-    fields = [*schema, *(pa.field(name, pa.int64()) for name in spaced)]
-    index = id_column(path, [field.name for field in fields], choices.id_column)
-    label = None if index is None else fields[index]
-    kind = label and _label_kind(path, label, choices)
-    element = _element(vector.type)
-    first = next((batch.column(0) for batch in batches([vector.name], 1) if len(batch)), None)
-    if first is None:
-        return Source(path, 0, 1, lambda: iter(()))
-    _check_present(path, first, 0, "the vector is null")
-    dim = len(_plain(first)[0])
+def _source(file: ArrowFile, choices: Choices) -> Source:
+    path, columns = file.path, file.columns(sampled=False)
+    nothing = Source(path, 0, 1, lambda: iter(()))
+    if file.rows == 0:
+        return nothing
+    has_lists = any(column.kind is Kind.LISTS and not column.whole for column in columns)
+    if not has_lists or any(
+        c.kind is Kind.TEXT and c.name == choices.vector_column for c in columns
+    ):
+        columns = file.columns(sampled=True)
+    layout = of_rows(path, columns, choices)
+    names = [columns[at].name for at in layout.vector]
+    label = None if layout.label is None else columns[layout.label].name
+    if (first := next(file.batches(names[:1], 1), None)) is None:
+        return nothing
+    dim = len(names)
+    if layout.packed:
+        known = columns[layout.vector[0]].length
+        dim = known or arrow_values.first_length(first[names[0]], partial(_fault, path, 0))
     check_shape(path, 1, dim)
 
     def chunks() -> Iterator[Chunk]:
         done = 0
-        names = [vector.name, *([label.name] if label and label.name not in spaced else [])]
-        for batch in batches(names, rows_per_chunk(dim)):
-            if label and label.name in spaced:
-                start, step = spaced[label.name]
-                ids = pa.array(start + step * np.arange(done, done + len(batch)))
-                batch = batch.append_column(label, ids)
-            labels = label and _labels(path, batch.column(label.name), done, kind == "tokens")
-            yield Chunk(labels, _rows(path, batch.column(vector.name), done, dim))
+        for batch in file.batches(names if label is None else [*names, label], rows_per_chunk(dim)):
+            fault, labels = partial(_fault, path, done), None
+            if label is not None:
+                labels = arrow_values.labels(batch[label], layout.tokens, fault)
+            if layout.packed:
+                yield Chunk(labels, arrow_values.packed_rows(batch[names[0]], dim, fault))
+            else:
+                yield Chunk(labels, arrow_values.wide_rows(batch.select(names).columns, fault))
             done += len(batch)
 
-    if rows is None:
-        rows = max(1, path.stat().st_size * 8 // (dim * element.bit_width))
-    note = f'column "{vector.name}"' + (f', with {kind} from "{label.name}"' if label else "")
-    dtype = "float16" if types.is_float16(element) else "float32"
-    return Source(path, rows, dim, chunks, kind, dtype, note)
+    stored = [file.schema.field(name).type for name in names if name not in file.computed]
+    elements = set(map(arrow_values.element, stored))
+    dtype = "float16" if elements == {pa.float16()} else "float32"
+    bits = max((each.bit_width for each in elements if pa.types.is_primitive(each)), default=64)
+    rows = file.rows or max(1, path.stat().st_size * 8 // (dim * bits))
+    doubts = [each.doubt for name, each in file.computed.items() if name == label and each.doubt]
+    account = layout.account.leaving_out((), doubts)
+    return Source(path, rows, dim, chunks, layout.labels, dtype, account, names=names)
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    if types.is_dictionary(column.type):
-        return column.dictionary_decode()
-    return getattr(column, "storage", column)
-
-
-def _check_present(path: Path, column: pa.Array, first: int, problem: str, dim: int = 1) -> None:
-    if column.null_count:
-        raise bad(path, problem, f"row {first + pc.index(column.is_null(), True).as_py() // dim}")
-
-
-def _labels(path: Path, column: pa.Array, first: int, tokens: bool) -> Labels:
-    column = _plain(column)
-    _check_present(path, column, first, "the id is null")
-    if not tokens:
-        ids: Labels = column.to_numpy().astype(np.int64)  # a uint64 keeps its bits
-        return ids
-    text = column.cast(pa.string()) if types.is_integer(column.type) else column
-    return list(text.cast(pa.large_binary()).to_numpy(zero_copy_only=False))
-
-
-def _rows(path: Path, column: pa.Array, first: int, dim: int) -> Any:
-    column = _plain(column)
-    _check_present(path, column, first, "the vector is null")
-    lengths = column.value_lengths().to_numpy()
-    for at in np.flatnonzero(lengths != dim)[:1]:
-        raise bad(path, f"it has {lengths[at]} values, not {dim}", f"row {first + at}")
-    values = column.flatten()
-    _check_present(path, values, first, "a value is null", dim)
-    return values.to_numpy().reshape(-1, dim)
+def _fault(path: Path, first: int, problem: str, at: int) -> Exception:
+    return bad(path, problem, f"row {first + at}")
 
 
 def _id_type(contents: Contents) -> pa.DataType:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, astuple, dataclass, replace
 from itertools import accumulate
 
@@ -10,17 +11,19 @@ import numpy as np
 from ssdtable._arguments import Progress, check_callback
 from ssdtable._sizes import Size
 from ssdtable.errors import InvalidValueError
-from ssdtable.formats import reading
-from ssdtable.formats.source import Choices, Chunk, Labels, Source
+from ssdtable.formats import reading, safetensors
+from ssdtable.formats.reading import Input
+from ssdtable.formats.repeats import Repeats
+from ssdtable.formats.source import NO_COLUMN, Choices, Chunk, Labels, Source
 from ssdtable.store import arrays, transfers
 from ssdtable.store.arrays import BadRowError, Bytes, Ids
 from ssdtable.store.files import storage_errors
 from ssdtable.store.inspection import find_table, has_stored
 from ssdtable.store.store import CHUNK_BYTES, Store
 from ssdtable.store.table import Table, check_same_shape
-from ssdtable.store.tensors.choosing import Paths, describe
-from ssdtable.store.tensors.from_files import FromFiles, record_of
-from ssdtable.store.tensors.problems import bad
+from ssdtable.store.tensors.choosing import Paths, find_tensors, path_list
+from ssdtable.store.tensors.from_files import FromFiles
+from ssdtable.store.tensors.problems import bad, option, warn
 from ssdtable.store.transfers import Job, Loader
 
 
@@ -33,12 +36,16 @@ class Loaded:
         rows: In the input.
         repeated_tokens: The rows whose token a later row has too, and so names.
         note: Which tensor or columns were taken.
+        left_out: The columns, tensors, lines and files of the input that were not.
+        repeated_ids: The rows that were not kept, because a later row has their id.
     """
 
     table: Table
     rows: int
     repeated_tokens: int
     note: str
+    left_out: tuple[str, ...] = ()
+    repeated_ids: int = 0
 
 
 def load(
@@ -62,13 +69,15 @@ def load(
 ) -> Loaded:
     """Loads files into a table, which is created if need be, and commits: all or nothing.
 
+    It warns where the files could be read in another way, and where repeated ids lose rows.
+
     Args:
         files: A file or a folder of parts, or several, to be read in that order.
         format: By default, from each file's extension.
         tensor: Which of a file's tensors; by default its only 2-D one. In safetensors files, a
             pattern with `*` takes all its matches, in the order of their numbers.
-        id_column: By default the one named id. With "none", rows are numbered in file order.
-        vector_column: By default the only one of lists or, in a CSV, all those of numbers.
+        id_column: By default as it seems. With "none", rows are numbered in file order.
+        vector_column: A column of vectors, or "FIRST:LAST". By default as it seems.
         string_ids: Keeps ids as tokens even if they are integers.
         header: Whether a CSV's first row names its columns; by default as it seems.
         dtype: Of a new table; by default the input's if that is 16-bit, and otherwise float32.
@@ -85,32 +94,51 @@ def load(
     choices = Choices(tensor, id_column, vector_column, string_ids, header)
     if in_place:
         unfit = {"format": format, "merge": merge, "resume": resume}
-        _check_in_place(unfit | asdict(replace(choices, tensor=None)))
-        return _load_in_place(store, table, FromFiles(files, tensor), dtype, overwrite)
-    sources = reading.open_sources(files, format, choices)
+        return _load_in_place(store, table, *open_in_place(files, choices, unfit), dtype, overwrite)
+    given = reading.open_input(files, format, choices)
+    sources = given.sources
     with transfers.exclusive(store, write=True):
         old = find_table(store, table)
-        shape = _shape(store, table, sources, dtype)
+        shape = _shape(store, given.new_table(table, dtype), sources[0], dtype)
         if old and not (overwrite or merge) and (held := _rows_held(store, old)):
             raise InvalidValueError(
-                f'table "{table}" has {held}; pass overwrite=True (--overwrite) to replace '
-                "them all, or merge=True (--merge) to keep those that the input lacks"
+                f'table "{table}" has {held}; pass {option("overwrite", True)} to replace them '
+                f"all, or {option('merge', True)} to keep those that the input lacks"
             )
         request = [table, shape.dtype, format, overwrite, *astuple(choices)]
         job = Job({"input": list(map(_identity, sources)), "command": request}, resume)
         labels, expected = sources[0].labels, sum(source.rows for source in sources)
         grows = (overwrite and labels != "ids") or (merge and labels == "tokens")
         bounds = replace(shape, rows=None) if grows else shape
-        with transfers.loading(
-            store, shape, bounds, chunk_bytes, expected, overwrite, job
-        ) as loader:
-            add = _add_matrices if all(source.read for source in sources) else _add_chunks
-            add(loader, sources, bounds, progress)
+        with (
+            transfers.loading(
+                store, shape, bounds, chunk_bytes, expected, overwrite, job
+            ) as loader,
+            closing(Repeats(store.path)) as repeats,
+        ):
+            if all(source.read for source in sources):
+                _add_matrices(loader, sources, bounds, progress)
+            else:
+                # Tokens share an id only if the table has them already.
+                may_repeat = labels == "ids" or (labels == "tokens" and merge)
+                _add_chunks(loader, sources, bounds, progress, repeats if may_repeat else None)
+            if (repeated := repeats.count()) and labels == "ids":
+                warn(sources[0].path, _lost(repeated, loader.count))
             needed, dense = loader.highest + 1, loader.lowest == 0 and loader.highest < loader.count
             rows = needed if dense and not old else shape.rows and max(shape.rows, needed)
             loaded = loader.finish(rows)
         store.commit()
-    return Loaded(loaded, loader.count, loader.repeated_tokens, sources[0].note)
+    tokens = 0 if labels == "ids" else max(repeated, loader.repeated_tokens)
+    lost = max(0, repeated - loader.repeated_tokens)
+    return Loaded(loaded, loader.count, tokens, given.note, given.left_out, lost)
+
+
+def _lost(repeated: int, count: int) -> str:
+    return (
+        f"{repeated:,} of the input's {count:,} rows are lost, since a later row has the same id; "
+        f"to keep them, choose other ids with {option('id_column')}, "
+        f"or {option('id_column', NO_COLUMN)}"
+    )
 
 
 def _rows_held(store: Store, table: Table) -> str | None:
@@ -119,22 +147,28 @@ def _rows_held(store: Store, table: Table) -> str | None:
     return "rows in files" if isinstance(table.init, FromFiles) else None
 
 
-def _check_in_place(options: Mapping[str, object]) -> None:
-    for name, value in options.items():
+def open_in_place(
+    files: Paths, choices: Choices, unfit: Mapping[str, object]
+) -> tuple[Input, FromFiles]:
+    """Opens the files of a load in place. `unfit` has the other options that it cannot take."""
+    for name, value in {**unfit, **asdict(replace(choices, tensor=None))}.items():
         if value or (name == "header" and value is not None):
-            flag = name.replace("_", "-")
-            raise InvalidValueError(f"{name}= (--{flag}) means nothing for a load in place")
+            raise InvalidValueError(f"{option(name)} means nothing for a load in place")
+    paths = path_list("files", files)
+    init = FromFiles(paths, choices.tensor)
+    sources = safetensors.sources_of(paths, find_tensors(paths, choices.tensor))
+    return reading.input_of(paths[0], sources), init
 
 
 def _load_in_place(
-    store: Store, name: str, init: FromFiles, dtype: str | None, overwrite: bool
+    store: Store, name: str, given: Input, init: FromFiles, dtype: str | None, overwrite: bool
 ) -> Loaded:
     table = Table(name, *init.shape, dtype or init.dtype, init)
     with transfers.exclusive(store, write=True):
         old = find_table(store, name)
         if old and not overwrite and (held := _rows_held(store, old)):
             raise InvalidValueError(
-                f'table "{name}" has {held}; pass overwrite=True (--overwrite) to replace them '
+                f'table "{name}" has {held}; pass {option("overwrite", True)} to replace them '
                 "all, or use `ssdtable relocate` if its files have moved"
             )
         if old:
@@ -143,19 +177,15 @@ def _load_in_place(
             table = replace(old, rows=table.rows, init=init, shard=None)
         transfers.start_again(store, table)
         store.commit()
-    return Loaded(table, init.shape[0], 0, describe([t.name for t in record_of(init).tensors]))
+    return Loaded(table, init.shape[0], 0, given.note, given.left_out)
 
 
-def _shape(store: Store, name: str, sources: Sequence[Source], dtype: str | None) -> Table:
-    """A new table is unbounded until its ids have been seen."""
-    dim, dtypes = sources[0].dim, {source.dtype for source in sources}
-    wanted = Table(name, None, dim, dtype or (dtypes.pop() if len(dtypes) == 1 else "float32"))
-    if not (found := find_table(store, name)):
+def _shape(store: Store, wanted: Table, first: Source, dtype: str | None) -> Table:
+    if not (found := find_table(store, wanted.name)):
         return wanted
-    if found.dim != dim:
-        raise bad(
-            sources[0].path, f'its rows have {dim} values, and table "{name}" has dim {found.dim}'
-        )
+    if found.dim != wanted.dim:
+        problem = f'its rows have {wanted.dim} values, and table "{found.name}" has dim {found.dim}'
+        raise bad(first.path, problem)
     wanted = replace(found, dtype=wanted.dtype if dtype else found.dtype)
     check_same_shape(found, wanted, f"the store at {store.path}")
     return found
@@ -168,7 +198,11 @@ def _identity(source: Source) -> list[object]:
 
 
 def _add_chunks(
-    loader: Loader, sources: Sequence[Source], bounds: Table, progress: Progress | None
+    loader: Loader,
+    sources: Sequence[Source],
+    bounds: Table,
+    progress: Progress | None,
+    repeats: Repeats | None,
 ) -> None:
     expected = sum(source.rows for source in sources)
     for source, first, labels, chunk in reading.chunks(sources):
@@ -177,6 +211,8 @@ def _add_chunks(
                 loader.add(labels, chunk.rows)
             except IndexError as error:
                 raise BadRowError("", *_outside(bounds, labels, loader.count)) from error
+        if repeats:
+            repeats.add(labels)
         if progress:
             progress(
                 loader.count * bounds.row_bytes, max(expected, loader.count) * bounds.row_bytes
@@ -188,7 +224,7 @@ def _outside(bounds: Table, labels: Labels, loaded: int) -> tuple[int, str]:
     rows = bounds.rows or 0
     where = f'table "{bounds.name}" ({rows} rows)'
     if isinstance(labels, list):
-        return max(0, rows - loaded), f"no room in {where}; --overwrite grows it"
+        return max(0, rows - loaded), f"no room in {where}; {option('overwrite', True)} grows it"
     at = int(np.flatnonzero((labels < 0) | (labels >= rows))[0])
     return at, f"id {labels[at]}, which is out of range for {where}; Store.grow raises those"
 
@@ -200,7 +236,7 @@ def _add_matrices(
     starts = [0, *accumulate(each.rows for each in sources)]
     if (count := starts[-1]) > (bounds.rows or count):
         problem = f'the input has {count} rows, and table "{bounds.name}" only {bounds.rows}'
-        raise bad(sources[-1].path, f"{problem}; --overwrite grows it")
+        raise bad(sources[-1].path, f"{problem}; {option('overwrite', True)} grows it")
 
     def fill(ids: Ids, out: Bytes) -> None:
         done = 0

@@ -5,7 +5,7 @@ shrank meanwhile would kill it.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdtable.formats.source import Chunk, Source, check_shape, rows_per_chunk
+from ssdtable.formats.source import NO_ACCOUNT, Account, Chunk, Source, check_shape, rows_per_chunk
 from ssdtable.store.table import DTYPES
-from ssdtable.store.tensors.problems import bad
+from ssdtable.store.tensors.problems import bad, quoted
 
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # NumPy has none
 
@@ -41,7 +41,9 @@ class Matrix:
         last = (rows - 1) * down + (self.shape[1] - 1) * across
         return self.offset + (last + self.dtype.itemsize if rows else 0)
 
-    def source(self, note: str = "", read: Callable[[int, int], Any] | None = None) -> Source:
+    def source(
+        self, account: Account = NO_ACCOUNT, read: Callable[[int, int], Any] | None = None
+    ) -> Source:
         rows, dim = self.shape
         size, reader = self.path.stat().st_size, read or self.read
         if self.end(rows) > size:
@@ -53,7 +55,7 @@ class Matrix:
             for start in range(0, rows, step := rows_per_chunk(dim)):
                 yield Chunk(None, reader(start, min(start + step, rows)))
 
-        return Source(self.path, rows, dim, chunks, None, table_dtype(self.dtype), note, reader)
+        return Source(self.path, rows, dim, chunks, None, table_dtype(self.dtype), account, reader)
 
     def check_ends_the_file(self) -> None:
         if (extra := self.path.stat().st_size - self.end(self.shape[0])) > 0:
@@ -88,6 +90,19 @@ def check_matrix(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> No
     if dtype.kind not in "fiu" and dtype != BFLOAT16:
         raise bad(path, f"its array is of {dtype}; it must be of real numbers")
     check_shape(path, *shape)
+
+
+def tensor_account(
+    note: str, rows: int, others: Mapping[str, tuple[Sequence[int], bool]]
+) -> Account:
+    """`others` has each tensor that is left out, with its shape and whether it could hold ids."""
+    doubts = (
+        f"{quoted(name)} could be the ids, but rows are numbered in file order; "
+        "to load rows under their ids, save both in an npz or a Parquet file"
+        for name, (shape, is_ids) in others.items()
+        if is_ids and tuple(shape) in ((rows,), (rows, 1))
+    )
+    return Account(note).leaving_out((f"tensor {quoted(name)}" for name in others), doubts)
 
 
 def named_dtype(path: Path, name: str) -> np.dtype[Any]:

@@ -8,35 +8,49 @@ import re
 import struct
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from ssdtable.formats.matrix import Matrix, named_dtype
+from ssdtable.formats.matrix import Matrix, named_dtype, tensor_account
 from ssdtable.formats.source import Choices, Source
 from ssdtable.store.tensors.choosing import choose_tensor
 from ssdtable.store.tensors.problems import bad
 
 _AGAIN = "load it with torch, and save its tensors again"
+_SAFE_PROTOCOL = 2
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of a name and of an extra field
 
 
-def _tensors(saved: object, name: str) -> Iterator[tuple[str, Tensor]]:
+def _entries(saved: object, name: str) -> Iterator[tuple[str, Tensor | Sized]]:
+    """Yields the tensors, and any list or dict of plain values, which may be a vocabulary."""
     if isinstance(saved, Tensor):
         yield name or "tensor", saved
     elif isinstance(saved, Mapping | list | tuple):
+        if all(
+            isinstance(v, str | int)
+            for v in (saved.values() if isinstance(saved, Mapping) else saved)
+        ):
+            yield name, saved
+            return
         for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
-            yield from _tensors(value, f"{name}.{key}" if name else str(key))
+            yield from _entries(value, f"{name}.{key}" if name else str(key))
+
+
+def _protocol(path: Path) -> int:
+    with zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            head = file.read(2)
+    return head[1] if head.startswith(pickle.PROTO) else 1
 
 
 def _members(path: Path) -> dict[int, int]:
     """Checks the archive, and gives each member's size by the offset of its data."""
     with path.open("rb") as file:
-        if file.read(1) == pickle.PROTO:
-            raise bad(path, f"it is a plain pickle, or from torch before 1.6; {_AGAIN}")
         archive, sizes = zipfile.ZipFile(file), {}
         for member in archive.infolist():
             if "/data/" in member.filename and member.compress_type != zipfile.ZIP_STORED:
@@ -54,11 +68,15 @@ def open_torch(path: Path, choices: Choices) -> Source:
     try:
         with path.open("rb") as file, FakeTensorMode(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tensors = dict(_tensors(torch.load(file, "meta", weights_only=True), ""))
+            entries = dict(_entries(torch.load(file, "meta", weights_only=True), ""))
     except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error) and (protocol := _protocol(path)) != _SAFE_PROTOCOL:
+            problem = f"it uses pickle protocol {protocol}, which torch's safe loader lacks"
+            raise bad(path, f"{problem}; save it again with torch's default protocol") from None
         culprit = "".join(f" ({name})" for name in re.findall(r"GLOBAL (\S+)", str(error))[:1])
         problem = f"it pickles more than tensors{culprit}, and a pickle can run any code"
         raise bad(path, f"{problem}; save a state_dict() alone") from None
+    tensors = {key: each for key, each in entries.items() if isinstance(each, Tensor)}
     name = choose_tensor(path, {key: t.shape for key, t in tensors.items()}, choices.tensor)
     tensor = tensors[name]
     storage = tensor.untyped_storage() if tensor.layout is torch.strided else None
@@ -76,4 +94,11 @@ def open_torch(path: Path, choices: Choices) -> Source:
     matrix = Matrix(path, offset, tuple(tensor.shape), dtype, (down, across))
     if matrix.end(len(tensor)) - start > sizes[start]:
         raise bad(path, f'tensor "{name}" claims a shape of {matrix.shape}, and has less data')
-    return matrix.source(f'tensor "{name}"')
+    others = {
+        key: (each.shape, not each.is_floating_point())
+        if isinstance(each, Tensor)
+        else ((len(each),), True)
+        for key, each in entries.items()
+        if key != name and (key in tensors or len(each) == len(tensor))
+    }
+    return matrix.source(tensor_account(f'tensor "{name}"', len(tensor), others))

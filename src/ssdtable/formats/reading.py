@@ -1,26 +1,44 @@
 """From the paths that a user gives to one stream of chunks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ssdtable._arguments import one_of
 from ssdtable.errors import BadFileError, InvalidValueError
-from ssdtable.formats import safetensors, text
+from ssdtable.formats import cells, compression, folders
 from ssdtable.formats.registry import FORMATS, by_extension
-from ssdtable.formats.source import Choices, Chunk, Labels, Source
+from ssdtable.formats.signatures import cause, explained
+from ssdtable.formats.source import Account, Choices, Chunk, Labels, Part, Source
 from ssdtable.store.arrays import BadRowError
-from ssdtable.store.tensors.choosing import Paths, is_pattern, natural_order, path_list
+from ssdtable.store.table import Table
+from ssdtable.store.tensors.choosing import Paths, path_list
 from ssdtable.store.tensors.headers import check_is_file
-from ssdtable.store.tensors.problems import bad, reading
+from ssdtable.store.tensors.problems import bad, listing, option, quoted, reading, warn
 
-_FOLDER_FORMATS = ("parquet", "arrow")
 _ZIP = b"PK\3\4"
+_ZIP_FORMATS = ("npy", "pytorch")  # the modules of npz and torch files, which are zips themselves
+_MOST_WARNINGS = 8  # each of a thousand parts may quote another cell for one doubt
+
+
+class Input(NamedTuple):
+    """All that a call reads."""
+
+    sources: list[Source]  # those that have rows; they agree in dim and in the kind of their ids
+    note: str
+    left_out: tuple[str, ...]
+
+    def new_table(self, name: str, dtype: str | None) -> Table:
+        """A new table is unbounded until its ids have been seen."""
+        dtypes = {source.dtype for source in self.sources}
+        usual = dtypes.pop() if len(dtypes) == 1 else "float32"
+        return Table(name, None, self.sources[0].dim, dtype or usual)
 
 
 def read(
@@ -38,100 +56,122 @@ def read(
     `ids` is an int64 array, or a list of tokens as bytes. `rows` is `[n, dim]`, in the file's
     precision, and its values have not been checked.
     """
-    sources = open_sources(
-        files, format, Choices(tensor, id_column, vector_column, string_ids, header)
-    )
-    return ((labels, chunk.rows) for _, _, labels, chunk in chunks(sources))
+    given = open_input(files, format, Choices(tensor, id_column, vector_column, string_ids, header))
+    return ((labels, chunk.rows) for _, _, labels, chunk in chunks(given.sources))
 
 
-def open_sources(files: Paths, format: str | None, choices: Choices) -> list[Source]:
-    """Those that have rows. They agree in dim, and in the kind of their ids."""
+def open_input(files: Paths, format: str | None, choices: Choices) -> Input:
+    """Opens the files, and warns of each doubt about how to read them."""
     name = None if format is None else one_of("format", str(format).lower(), FORMATS)
-    paths = path_list("files", files)
-    parts = [part for path in paths for part in _parts(path, name)]
-    sources = [source for source in _open_all(parts, choices) if source.rows]
-    if not sources:
-        raise bad(paths[0], "it has no rows") if paths else InvalidValueError("no file was given")
-    first = sources[0]
+    if not (paths := path_list("files", files)):
+        raise InvalidValueError("no file was given")
+    parts, accounts = [], []
+    for path in paths:
+        found, account = (
+            folders.parts_of(path, name) if path.is_dir() else ([Part(path, name)], None)
+        )
+        parts += [_checked(part, choices) for part in found]
+        accounts += [(path, account)] if account else []
+    seen = set()
+    for part in parts:
+        if part.path in seen:
+            accounts.append((part.path, Account(doubts=("it is given twice, and read twice",))))
+        seen.add(part.path)
+    groups = groupby(parts, lambda part: part.format)
+    sources = [each for kind, group in groups for each in _open(kind, list(group), choices)]
+    return input_of(paths[0], sources, accounts)
+
+
+def input_of(
+    where: Path, opened: Sequence[Source], others: Sequence[tuple[Path, Account]] = ()
+) -> Input:
+    """Checks that the sources agree, and warns of their doubts and of those in `others`."""
+    if not (sources := [source for source in opened if source.rows]):
+        raise bad(where, "it has no rows")
     for each in sources:
-        if each.dim != first.dim:
-            raise bad(each.path, f"its rows have {each.dim} values, and {first.path}'s {first.dim}")
-        if each.labels != first.labels:
-            ours, theirs = (source.labels or "no ids" for source in (each, first))
-            raise bad(each.path, f"it has {ours}, and {first.path} has {theirs}")
-    return sources
+        _check_alike(each, sources[0])
+    accounts = [*((source.path, source.account) for source in sources), *others]
+    doubts: dict[str, Path] = {}
+    for path, account in accounts:
+        doubts |= {doubt: path for doubt in account.doubts if doubt not in doubts}
+    for doubt, path in list(doubts.items())[:_MOST_WARNINGS]:
+        warn(path, doubt)
+    notes = list(dict.fromkeys(account.note for _, account in accounts if account.note))
+    left_out = dict.fromkeys(each for _, account in accounts for each in account.left_out)
+    return Input(sources, "; and ".join(notes[:_MOST_WARNINGS]), tuple(left_out))
 
 
-def _parts(path: Path, name: str | None) -> list[tuple[Path, str | None]]:
-    if not path.is_dir():
-        return [(path, name)]
-    found = sorted(filter(Path.is_file, path.rglob("*")), key=natural_order)
-    visible = [f for f in found if not any(p[0] in "._" for p in f.relative_to(path).parts)]
-    weights = any(by_extension(f) == "safetensors" and f.parent == path for f in visible)
-    if name == "safetensors" or (weights and not name):
-        return [(path, "safetensors")]
-    for kind in [name] if name else _FOLDER_FORMATS:
-        if parts := [f for f in visible if by_extension(f) == kind]:
-            return [(part, kind) for part in parts]
-    if name and visible:
-        return [(part, name) for part in visible]
-    raise bad(path, "it is a folder with no Parquet, Arrow or safetensors files; name the files")
+def _check_alike(source: Source, first: Source) -> None:
+    if source.dim != first.dim:
+        problem = f"its rows have {source.dim} values, and {first.path}'s {first.dim}"
+        raise bad(source.path, problem)
+    if source.labels != first.labels:
+        ours, theirs = (each.labels or "no ids" for each in (source, first))
+        raise bad(source.path, f"it has {ours}, and {first.path} has {theirs}")
+    if source.names != first.names and sorted(source.names) == sorted(first.names):
+        problem = f"its columns are in another order than {first.path}'s: {listing(source.names)}"
+        raise bad(source.path, problem)
 
 
-def _open_all(parts: Sequence[tuple[Path, str | None]], choices: Choices) -> list[Source]:
-    """A pattern's matches are in the order of their numbers, whichever files they are in."""
-    kinds = {name or by_extension(path) for path, name in parts}
-    if not is_pattern(choices.tensor) or kinds != {"safetensors"}:
-        return [_open(*part, choices) for part in parts]
-    _check_choices(parts[0][0], "safetensors", choices)
-    return safetensors.open_tensors([path for path, _ in parts], choices.tensor)
-
-
-def _check_choices(path: Path, name: str, choices: Choices) -> None:
-    for field in fields(choices):
-        given = getattr(choices, field.name) != field.default
-        if given and field.name not in FORMATS[name].choices:
-            raise bad(path, f"--{field.name.replace('_', '-')} means nothing for the {name} format")
-
-
-def _open(path: Path, name: str | None, choices: Choices) -> Source:
-    with reading(path):
+def _checked(part: Part, choices: Choices) -> Part:
+    """Returns the part with its format, unless its name gives none."""
+    path = part.path
+    with explained(path, part.format):
         if not path.is_dir():
             check_is_file(path)
-        known = name or _format_of(path)
-        chosen = FORMATS[known or "text"]
-        if text.is_gzipped(path) and not chosen.gzips:
-            raise bad(path, f"the {known} format cannot be read through gzip; unpack it first")
-        _check_choices(path, known or "text", choices)
-        if known:
-            return chosen.open(path, choices)
-    try:
-        with reading(path):
-            return chosen.open(path, choices)
-    except BadFileError:
-        problem = "its extension names no format, and it is not word2vec or GloVe text"
-        raise bad(path, f"{problem}; choose a --format from {', '.join(FORMATS)}") from None
+        known = part.format or _format_of(path)
+    name = known or "text"
+    chosen = FORMATS[name]
+    is_itself = part.format and chosen.module in _ZIP_FORMATS and path.suffix.lower() == ".zip"
+    if compression.is_compressed(path) and path.is_file() and not (chosen.gzips or is_itself):
+        raise bad(path, f"the {name} format cannot be read while it is compressed; unpack it first")
+    for field in fields(choices):
+        if getattr(choices, field.name) != field.default and field.name not in chosen.choices:
+            raise bad(path, f"{option(field.name)} means nothing for the {name} format")
+    return part._replace(format=known)
 
 
 def _format_of(path: Path) -> str | None:
-    name = by_extension(path)
+    name = by_extension(compression.inner_name(path))
     if name == "word2vec-binary":  # or pytorch_model.bin
-        with path.open("rb") as file:
+        with compression.opened(path) as file:
             return "torch" if file.read(len(_ZIP)) == _ZIP else name
     return name
 
 
-def chunks(sources: Sequence[Source]) -> Iterator[tuple[Source, int, Labels, Chunk]]:
+def _open(name: str | None, parts: list[Part], choices: Choices) -> list[Source]:
+    if name:
+        return FORMATS[name].open(parts, choices)
+    return [_open_unknown(part.path, choices) for part in parts]
+
+
+def _open_unknown(path: Path, choices: Choices) -> Source:
+    try:
+        return FORMATS["text"].open([Part(path, "text")], choices)[0]
+    except BadFileError as error:
+        if cause(path, "text"):
+            raise
+        reason = str(error).removeprefix(str(path)).lstrip(",: ")
+        problem = f"its extension names no format, so choose a {option('format')} from "
+        raise bad(path, f"{problem}{', '.join(FORMATS)}; as text, {reason}") from None
+
+
+def chunks(sources: Sequence[Source]) -> Generator[tuple[Source, int, Labels, Chunk], None, None]:
     """Each with its first row's place in its source, and with ids in file order if it has none."""
     total = 0
     for source in sources:
-        start = total
+        start, last = total, ""
         with reading(source.path, lambda: f"after {total - start} rows"):  # noqa: B023
             for chunk in source.chunks():
                 if count := len(chunk.rows):
                     ids = np.arange(total, total + count) if chunk.labels is None else chunk.labels
                     yield source, total - start, ids, chunk
                     total += count
+                    last = ids[-1].decode(errors="replace") if isinstance(ids, list) else ""
+        if cells.TOTAL.fullmatch(last.strip()) and not last.islower():
+            warn(
+                source.path, f"its last token is {quoted(last)}; if that row has totals, delete it"
+            )
 
 
 @contextmanager

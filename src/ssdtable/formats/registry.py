@@ -1,11 +1,12 @@
 """The formats by name and by extension. A format's module is imported when it is first used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from ssdtable.formats.source import Choices, Contents, Source
+from ssdtable.formats.signatures import explained
+from ssdtable.formats.source import Choices, Contents, Part, Source
 
 _TENSORS = ("tensor",)
 _COLUMNS = ("id_column", "vector_column", "string_ids")
@@ -17,32 +18,42 @@ class Format(NamedTuple):
     extensions: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()  # those of `Choices` that mean something for it
     writes: str | None = None  # "all" rows or the "stored" ones, with the module's `write`
-    gzips: bool = False
+    gzips: bool = False  # it can be read through compression, and written through gzip
+    joint: bool = False  # its opener takes all the parts, and not one path at a time
 
-    def open(self, path: Path, choices: Choices) -> Source:
-        source: Source = self._function(self.opener)(path, choices)  # type: ignore[assignment]
-        return source
+    def open(self, parts: Sequence[Part], choices: Choices) -> list[Source]:
+        opener = self._function(self.opener)
+        if self.joint:
+            return list(opener(parts, choices))
+        sources = []
+        for part in parts:
+            with explained(part.path, part.format):
+                sources.append(opener(part.path, choices))
+        return sources
 
     def write(self, file: IO[bytes], contents: Contents) -> None:
         self._function("write")(file, contents)
 
-    def _function(self, name: str) -> Callable[..., object]:
+    def _function(self, name: str) -> Callable[..., Any]:
         return getattr(import_module(f"{__package__}.{self.module}"), name)  # type: ignore[no-any-return]
 
 
 FORMATS = {
     "npy": Format("npy", "open_npy", (".npy",), writes="all"),
-    "npz": Format("npy", "open_npz", (".npz",), _TENSORS),
+    "npz": Format("npy", "open_npz", (".npz",), (*_TENSORS, "id_column", "string_ids")),
     "safetensors": Format(
         "safetensors",
-        "open_safetensors",
+        "open_parts",
         (".safetensors", ".safetensors.index.json"),
         _TENSORS,
         "all",
+        joint=True,
     ),
     "torch": Format("pytorch", "open_torch", (".pt", ".pth", ".ckpt"), _TENSORS),
-    "parquet": Format("arrow", "open_parquet", (".parquet", ".pq"), _COLUMNS, "stored"),
-    "arrow": Format("arrow", "open_arrow", (".arrow", ".arrows", ".feather", ".ipc"), _COLUMNS),
+    "parquet": Format("arrow", "open_parts", (".parquet", ".pq"), _COLUMNS, "stored", joint=True),
+    "arrow": Format(
+        "arrow", "open_parts", (".arrow", ".arrows", ".feather", ".ipc"), _COLUMNS, joint=True
+    ),
     "text": Format(
         "word2vec", "open_text", (".txt", ".vec"), ("id_column", "string_ids"), "stored", True
     ),

@@ -1,6 +1,6 @@
 """What every format's reader gives, and its writer takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.table import MAX_DIM, Table
-from ssdtable.store.tensors.problems import bad, listing
+from ssdtable.store.tensors.problems import bad
 from ssdtable.store.transfers import PIECE_BYTES
 
 MAX_ROWS = 2**40
@@ -29,6 +29,28 @@ class Choices:
     header: bool | None = None
 
 
+class Part(NamedTuple):
+    """A file to read, or a model's folder."""
+
+    path: Path
+    format: str | None
+    keys: tuple[tuple[str, str], ...] = ()  # columns and their values, from its folders' names
+
+
+class Account(NamedTuple):
+    """What a reader makes of a file, for the user to check."""
+
+    note: str = ""  # what it takes, if there is a choice
+    left_out: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # each gives another reading, and the option that chooses it
+
+    def leaving_out(self, more: Iterable[str], doubts: Iterable[str] = ()) -> "Account":
+        return Account(self.note, (*self.left_out, *more), (*self.doubts, *doubts))
+
+
+NO_ACCOUNT = Account()
+
+
 class Chunk(NamedTuple):
     labels: Labels | None
     rows: NDArray[Any]  # `[n, dim]` numbers; the reader does not use them again
@@ -45,8 +67,9 @@ class Source:
     chunks: Callable[[], Iterator[Chunk]]
     labels: str | None = None  # "ids" or "tokens"
     dtype: str = "float32"  # for a new table
-    note: str = ""  # what was taken from it, if there was a choice
+    account: Account = NO_ACCOUNT
     read: Callable[[int, int], NDArray[Any]] | None = None  # from a row to before another
+    names: Sequence[str] = ()  # of the columns that its values are from
 
     def __post_init__(self) -> None:
         check_shape(self.path, self.rows, self.dim)
@@ -70,20 +93,3 @@ def check_shape(path: Path, rows: int, dim: int) -> None:
 
 def rows_per_chunk(dim: int) -> int:
     return max(1, PIECE_BYTES // (4 * dim + 8))
-
-
-def find_column(path: Path, names: Sequence[str], wanted: str) -> int:
-    """By name, or else by number from 0."""
-    if wanted in names:
-        return names.index(wanted)
-    if wanted.isdecimal() and int(wanted) < len(names):
-        return int(wanted)
-    raise bad(path, f'it has no column "{wanted}"; its columns are {listing(names)}')
-
-
-def id_column(path: Path, names: Sequence[str], wanted: str | None) -> int | None:
-    """The one asked for, or else the one named id, in any case."""
-    if wanted is None:
-        folded = names if "id" in names else [name.lower() for name in names]
-        return folded.index("id") if "id" in folded else None
-    return None if wanted == NO_COLUMN and wanted not in names else find_column(path, names, wanted)

@@ -16,18 +16,26 @@ import numpy as np
 from ssdtable import _core
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidValueError
-from ssdtable.formats import text
-from ssdtable.formats.source import NO_COLUMN, Choices, Chunk, Contents, Source, check_shape
+from ssdtable.formats import cells, compression, text
+from ssdtable.formats.source import (
+    NO_COLUMN,
+    Account,
+    Choices,
+    Chunk,
+    Contents,
+    Source,
+    check_shape,
+)
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.table import MAX_TOKEN_BYTES
-from ssdtable.store.tensors.problems import bad
+from ssdtable.store.tensors.problems import bad, option, quoted
 
 _HEADER = re.compile(rb"\s*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*(?:\n|\r|\Z)")
 _ODD = re.compile("[\0-\x1f\udc80-\udcff]")  # a control byte, or one that is not UTF-8
 _BLOCK_BYTES = 1 * MIB
 _PARSERS = 4
-_MOST_GZIP_RATIO = 1032
-_FASTTEXT_MODEL = (793712314).to_bytes(4, "little")
+_MOST_COMPRESSION = 4096
+_GLUED = re.compile(r"[:;,|=\[(][+-]?\d*\.\d+(e[+-]?\d+)?\Z", re.I | re.A)  # as in "7:0.25"
 
 
 class _Layout(NamedTuple):
@@ -41,7 +49,7 @@ class _Layout(NamedTuple):
 def _claim(path: Path, header: re.Match[bytes], value_bytes: int) -> tuple[int, int]:
     rows, dim = map(int, header.groups())
     check_shape(path, rows, dim)
-    size = path.stat().st_size * (_MOST_GZIP_RATIO if text.is_gzipped(path) else 1)
+    size = path.stat().st_size * (_MOST_COMPRESSION if compression.is_compressed(path) else 1)
     # A small file is read to its end, which gives a more exact message.
     if rows * dim * value_bytes > max(size, _BLOCK_BYTES):
         problem = f"the header says {rows} rows of {dim}, which is more than the file can hold"
@@ -67,44 +75,75 @@ def open_text(path: Path, choices: Choices, header: bool | None = None) -> Sourc
     data, share = text.sample(path)
     newline = b"\n" if b"\n" in data else b"\r"
     if choices.id_column not in (None, "0", NO_COLUMN):
-        raise bad(path, "in this format --id-column is 0, for a token first, or none")
+        raise bad(path, f"in this format the ids are first or absent; pass {_first_or_none()}")
     bare = header is False or choices.id_column == NO_COLUMN
     found = None if bare else _HEADER.match(data)
     if header and not found:
-        raise bad(path, "it does not start with its rows and dim; try --format glove", "line 1")
+        problem = f"it does not start with its rows and dim; try {option('format', 'glove')}"
+        raise bad(path, problem, "line 1")
     body = data[found.end() :] if found else data
     lines = [re.findall(r"[^ \t\r]+", each.decode("latin-1")) for each in body.split(newline)]
     lines = [fields for fields in lines if fields]
     comma = bool(lines) and not any("." in fields[-1] for fields in lines)
     comma = comma and any("," in field for fields in lines for field in fields[1:])
+    doubts: tuple[str, ...] = ()
     if found:
         rows, dim = _claim(path, found, 2)
         layout = _Layout(dim, rows, True, comma, newline)
     else:
-        rows, firsts = int(len(lines) / share), [fields[0] for fields in lines]
-        tokens = _has_tokens(path, firsts, choices, known=header is False)
+        rows = int(len(lines) / share)
+        tokens, doubts = _has_tokens(path, lines, choices, known=header is False)
         dim = statistics.mode(_trailing_numbers(fields[tokens:]) for fields in lines)
-        if dim == 0:
-            raise bad(path, "its lines are not a token and numbers; try --format csv", "line 1")
+        if dim == 0 or (len(lines) > 1 and all(map(cells.is_text, lines[0][1:] or ["0"]))):
+            problem = f"it is not a token and numbers; for columns, try {option('format', 'csv')}"
+            raise bad(path, problem, "line 1")
+        if tokens and not choices.id_column:
+            _check_not_glued(path, [fields[-dim - 1] for fields in lines if len(fields) > dim])
         layout = _Layout(dim, None, tokens, comma, newline)
-    chunks = partial(_text_chunks, path, layout)
-    return Source(path, rows, dim, chunks, "tokens" if layout.tokens else None)
+    chunks, labels = partial(_text_chunks, path, layout), "tokens" if layout.tokens else None
+    return Source(path, rows, dim, chunks, labels, account=Account(doubts=doubts))
 
 
 open_word2vec = partial(open_text, header=True)
 open_glove = partial(open_text, header=False)
 
 
-def _has_tokens(path: Path, firsts: list[str], choices: Choices, known: bool) -> bool:
-    """Distinct integers are tokens, as in a graph's node embeddings."""
+def _first_or_none() -> str:
+    return f"{option('id_column', '0')} or {option('id_column', NO_COLUMN)}"
+
+
+def _has_tokens(
+    path: Path, lines: list[list[str]], choices: Choices, known: bool
+) -> tuple[bool, tuple[str, ...]]:
+    """Distinct integers are tokens, as in a graph's node embeddings. Any doubt comes second."""
     if choices.id_column or choices.string_ids or known:
-        return choices.id_column != NO_COLUMN
-    if not all(map(text.INTEGER.fullmatch, firsts)):
-        return not all(map(text.NUMBER.fullmatch, firsts))
-    if len(set(firsts)) < 0.9 * len(firsts):
+        return choices.id_column != NO_COLUMN, ()
+    firsts = [fields[0] for fields in lines]
+    if not all(map(cells.is_number, firsts)):
+        return True, ()
+    tokens, advice = all(map(cells.is_integer, firsts)), f"say which with {_first_or_none()}"
+    if tokens and len(set(firsts)) < 0.9 * len(firsts):
         problem = "its lines start with integers that repeat, which may be tokens or values"
-        raise bad(path, f"{problem}; say which with --id-column 0 or --id-column none")
-    return True
+        raise bad(path, f"{problem}; {advice}")
+    others = [field for fields in lines for field in fields[1:] if cells.is_number(field)]
+    taken = f"its lines start with whole numbers, such as {quoted(firsts[0])}, which are taken as"
+    if tokens and all(map(cells.is_integer, others)):
+        return True, (f"{taken} tokens but could be values; {advice}",)
+    if (
+        not tokens
+        and others
+        and len(set(firsts)) == len(firsts)
+        and all(map(cells.is_whole, firsts))
+    ):
+        return False, (f"{taken} values but could be ids; {advice}",)
+    return tokens, ()
+
+
+def _check_not_glued(path: Path, tokens: list[str]) -> None:
+    if tokens and all(map(_GLUED.search, tokens)):
+        problem = f"each token ends in what seems to be its first value, as {quoted(tokens[0])}"
+        advice = f"put a space between them, or pass {option('id_column', '0')} if it is no value"
+        raise bad(path, f"{problem}; {advice}")
 
 
 def _trailing_numbers(fields: list[str]) -> int:
@@ -114,7 +153,7 @@ def _trailing_numbers(fields: list[str]) -> int:
 def _blocks(path: Path, layout: _Layout) -> Iterator[tuple[bytes, int, int]]:
     """Whole lines, with the number of the first and their count."""
     line = 1
-    with text.opened(path) as file:
+    with compression.opened(path) as file:
         data = file.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
         if layout.claimed is not None and (header := _HEADER.match(data)):
             line, data = 1 + header[0].count(layout.newline), data[header.end() :]
@@ -129,6 +168,8 @@ def _blocks(path: Path, layout: _Layout) -> Iterator[tuple[bytes, int, int]]:
 
 
 def _text_chunks(path: Path, layout: _Layout) -> Iterator[Chunk]:
+    filled = int(layout.claimed is not None)  # the last line that was not blank
+
     def start(pool: Executor, block: bytes, first_line: int, lines: int) -> Callable[[], Chunk]:
         # Allocated on this thread, since malloc keeps freed memory apart for each.
         most = min(lines, len(block) // (2 * layout.dim) + 2)
@@ -137,11 +178,16 @@ def _text_chunks(path: Path, layout: _Layout) -> Iterator[Chunk]:
         parsing = pool.submit(_core.parse_lines, block, first_line, *style, rows, places)
 
         def finish() -> Chunk:
+            nonlocal filled
             try:
                 count = parsing.result()
             except InvalidValueError as error:
                 place, _, problem = str(error).partition(": ")
                 raise bad(path, problem, place) from None
+            edges = np.r_[filled, places[:count, 2], first_line + lines - 1]
+            for at in np.flatnonzero(np.diff(edges) > text.MAX_BLANK_LINES + 1)[:1]:
+                raise text.too_blank(path, f"line {edges[at] + 1}")
+            filled = edges[-2]
             labels = _tokens(block, places[:count]) if layout.tokens else None
             return Chunk(labels, rows[:count], places[:count, 2])
 
@@ -160,17 +206,16 @@ def _text_chunks(path: Path, layout: _Layout) -> Iterator[Chunk]:
 
 
 def open_binary(path: Path, choices: Choices) -> Source:
-    with text.opened(path) as file:
+    with compression.opened(path) as file:
         first = file.readline(100)
-    if first.startswith(_FASTTEXT_MODEL):
-        raise bad(path, "it is a fastText model, with subwords; load its .vec file")
     if not (header := _HEADER.fullmatch(first)):
-        raise bad(path, "it does not start with word2vec's rows and dim; choose a --format")
+        problem = "it does not start with word2vec's rows and dim"
+        raise bad(path, f"{problem}; say what it is with {option('format')}")
     claimed, dim = _claim(path, header, 4)
 
     def parsed() -> Iterator[Chunk]:
         data, done, previous = b"", 0, np.zeros(dim, np.float32)
-        with text.opened(path) as file:
+        with compression.opened(path) as file:
             file.readline()
             while more := file.read(_BLOCK_BYTES):
                 data += more
@@ -183,8 +228,10 @@ def open_binary(path: Path, choices: Choices) -> Source:
                 )
                 previous = rows[count - 1] if count else previous
                 yield Chunk(labels, rows[:count])
-                data, done = data[used:].lstrip(b"\n"), done + count
-                if len(data) > MAX_TOKEN_BYTES + 1 + 4 * dim:
+                data, done = data[used:], done + count
+                if (blank := len(data) - len(data.lstrip(b"\n"))) > text.MAX_BLANK_LINES:
+                    raise text.too_blank(path, f"row {done}")
+                if len(data) - blank > MAX_TOKEN_BYTES + 1 + 4 * dim:
                     raise bad(path, f"its token is over {MAX_TOKEN_BYTES} bytes", f"row {done}")
         if data.strip():
             problem = f"the file ends within it; the header says {claimed} rows of {dim}"
@@ -201,12 +248,23 @@ def _check_aligned(path: Path, tokens: list[bytes], rows_before: list[Floats], f
     """If a row is read from too early, its last bytes become part of the next token."""
     for at, (token, row) in enumerate(zip(tokens, rows_before, strict=False)):
         words = _is_odd([token]) and re.match(rb"[^\0- ]{1,40} ", row.tobytes())
-        if words and not _is_odd([words[0]]):
+        if words and _is_shifted(row, token, len(words[0])):
             problem = "its token seems to hold a space, which this format cannot; save it as text"
             raise bad(path, problem, f"row {first + at - 1}")
         if b"\n" in token:
             problem = "its token holds a newline, so the header's dim is wrong or the file is text"
             raise bad(path, problem, f"row {first + at}")
+
+
+def _is_shifted(row: Floats, following: bytes, shift: int) -> bool:
+    """Says whether the row's numbers are more usual if they are read from `shift` bytes later."""
+
+    def wildness(data: bytes) -> int:
+        exponents = (np.frombuffer(data, "<u4") >> 23 & 255).astype(np.int64)
+        return int(np.abs(exponents[np.frombuffer(data, "<u4") << 1 != 0] - 127).sum())
+
+    later = row.tobytes()[shift:] + following.ljust(shift)[:shift]
+    return wildness(later) < wildness(row.tobytes())
 
 
 def write(file: IO[bytes], contents: Contents) -> None:

@@ -11,7 +11,7 @@ from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.store.files import PathLike, checked_path
 from ssdtable.store.tensors import headers
 from ssdtable.store.tensors.headers import Tensor
-from ssdtable.store.tensors.problems import bad, listing, reading
+from ssdtable.store.tensors.problems import bad, listing, option, reading
 
 Paths = PathLike | Iterable[PathLike]
 Wanted = str | Sequence[str] | None
@@ -67,7 +67,7 @@ def choose_tensor(path: Path, shapes: Mapping[str, Sequence[int]], wanted: str |
     if not matrices:
         raise bad(path, f"it has no 2-D tensor; its tensors are {found}")
     problem = "it has several 2-D tensors" if wanted is None else f'it has no tensor "{wanted}"'
-    raise bad(path, f"{problem}; choose with --tensor from {found}")
+    raise bad(path, f"{problem}; choose with {option('tensor')} from {found}")
 
 
 def find_tensors(paths: Sequence[Path], wanted: Wanted) -> list[Tensor]:

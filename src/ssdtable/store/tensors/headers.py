@@ -19,6 +19,8 @@ SAFETENSORS_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "fl
 _NAMES = {code: name for name, code in SAFETENSORS_CODES.items()}
 _MOST_JSON_BYTES = 100_000_000  # the limit that safetensors sets for a header
 _MOST_NPY_BYTES = 10_000  # and the one that NumPy sets, but only once it has read the header
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MOST_POINTER_BYTES = 1024
 
 
 class Tensor(NamedTuple):
@@ -48,6 +50,8 @@ def check_is_file(path: Path) -> None:
         raise bad(path, "it is a pipe or a device, which cannot be read twice; save it")
     if size == 0:
         raise bad(path, "it is empty")
+    if size < _MOST_POINTER_BYTES and path.read_bytes().startswith(_LFS_POINTER):
+        raise bad(path, "it is a Git LFS pointer, and not the file itself; run `git lfs pull`")
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

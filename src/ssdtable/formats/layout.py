@@ -1,0 +1,421 @@
+"""Decides what each column is, for every format that has columns: an id, a value or left out.
+
+Three rules hold throughout. Every column that is left out is named. Where another reading is
+likely, the layout has a *doubt*, which quotes the column and names the option that settles it.
+Where no reading is the likelier one, the file is refused with the same advice.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ssdtable.formats import cells
+from ssdtable.formats.columns import Column, Kind, find
+from ssdtable.formats.source import NO_COLUMN, Account, Choices
+from ssdtable.store.tensors.problems import bad, listing, option, quoted
+
+_TOKEN_NAMES = ("token", "word")
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(ids?|idx|index|key)|[ui]id|.*:token)|.*[a-z]I[Dd]")
+_UNNAMED = re.compile(r"Unnamed: .*|__index_level_\d+__")  # as pandas calls an index
+_NUMBERED = re.compile(r"(\D*)\d+(\D*)")
+
+
+class Layout(NamedTuple):
+    """Where the rows of a table are, among a file's columns."""
+
+    label: int | None
+    tokens: bool
+    vector: list[int]
+    packed: bool  # the vector is one cell
+    account: Account
+
+    @property
+    def labels(self) -> str | None:
+        return None if self.label is None else "tokens" if self.tokens else "ids"
+
+
+class Features(NamedTuple):
+    """Where the ids of a training log are, among a file's columns."""
+
+    chosen: list[int]
+    bags: list[int]  # those whose cells are text that joins several ids
+    doubts: list[str]
+
+
+def of_rows(path: Path, columns: Sequence[Column], choices: Choices, named: bool = True) -> Layout:
+    """Lays out a file to load. `named` is False if its columns have only their numbers."""
+    return _Rows(path, columns, choices, named).layout()
+
+
+@dataclass(frozen=True)
+class _Rows:
+    path: Path
+    columns: Sequence[Column]
+    choices: Choices
+    named: bool
+
+    def layout(self) -> Layout:
+        label = self._named_label()
+        free = [at for at in range(len(self.columns)) if at != label and self._is_data(at)]
+        vector = self._chosen_vector() or self._packed_vector(free)
+        if label is None and self.choices.id_column is None:
+            label = self._implied_label(free, vector)
+        vector = vector or self._wide_vector([at for at in free if at != label])
+        packed = len(vector) == 1 and self.columns[vector[0]].is_packed
+        tokens = label is not None and self._has_tokens(self.columns[label])
+        taken = {label, *vector}
+        last = max(at for at, c in enumerate(self.columns) if at in taken or self._is_there(c))
+        left = [column for at, column in enumerate(self.columns[: last + 1]) if at not in taken]
+        values = [self.columns[at] for at in vector]
+        ids = None if label is None else self.columns[label]
+        doubts = list(self._id_doubts(ids, tokens, left))
+        if not self.choices.vector_column:
+            doubts += self._value_doubts(ids, values) if not packed else ()
+            doubts += self._vector_doubts(values, left)
+        note = _span(values)
+        note += f", with {'tokens' if tokens else 'ids'} from {quoted(ids.name)}" if ids else ""
+        account = Account(note, tuple(map(str, left)), tuple(doubts))
+        return Layout(label, tokens, vector, packed, account)
+
+    @property
+    def _is_typed(self) -> bool:
+        return any(column.type for column in self.columns)
+
+    def _is_there(self, column: Column) -> bool:
+        """A delimiter at the end of each line makes a column that has no name and no cells."""
+        return column.kind is not Kind.EMPTY or (self.named and bool(column.name))
+
+    def _is_data(self, at: int) -> bool:
+        column = self.columns[at]
+        return self._is_there(column) and not (column.index or _is_unnamed_index(column))
+
+    def _named_label(self) -> int | None:
+        """Returns the column that was asked for, or whose name says that it is the ids."""
+        names = [column.name for column in self.columns]
+        if (wanted := self.choices.id_column) is not None:
+            numbered = wanted == NO_COLUMN and wanted not in names
+            return None if numbered else find(self.path, self.columns, wanted)
+        folded = names if "id" in names else [name.lower() for name in names]
+        if "id" in folded:
+            return folded.index("id")
+        for at, column in enumerate(self.columns):
+            if column.name.lower() in _TOKEN_NAMES and _can_label(column) and len(names) > 1:
+                return at
+        index = self._index()
+        return None if index is None or _is_unnamed_index(self.columns[index]) else index
+
+    def _index(self) -> int | None:
+        """An index of several levels gives no one id."""
+        found = [at for at, column in enumerate(self.columns) if column.index]
+        return found[0] if len(found) == 1 and _can_label(self.columns[found[0]]) else None
+
+    def _chosen_vector(self) -> list[int]:
+        if not (wanted := self.choices.vector_column):
+            return []
+        is_name = any(column.name == wanted for column in self.columns)
+        first, _, last = (wanted, "", "") if is_name else wanted.partition(":")
+        start, stop = (find(self.path, self.columns, name) for name in (first, last or first))
+        if stop < start:
+            raise bad(self.path, f'column "{last}" comes before "{first}"; swap them')
+        for column in self.columns[start : stop + 1]:
+            fits = _is_numeric(column) or (start == stop and column.is_packed)
+            if column.type and not fits:
+                problem = f"{column} is of {column.type}, not lists of numbers or numbers"
+                raise bad(self.path, problem)
+        return list(range(start, stop + 1))
+
+    def _packed_vector(self, free: list[int]) -> list[int]:
+        """Returns the one column whose cells are vectors, unless each value has its own column."""
+        plain = [self.columns[at] for at in free if _is_numeric(self.columns[at])]
+
+        def is_vector(column: Column) -> bool:
+            if column.kind is Kind.LISTS:
+                return not (column.whole and column.type)  # those may be a text's token ids
+            rivals = [each for each in plain if column.whole or _has_fractions(each)]
+            outweighed = column.whole and any(map(_has_fractions, plain))
+            longer = column.length is None or column.length > len(rivals)
+            return column.kind is Kind.JOINED and longer and not outweighed
+
+        found = [at for at in free if is_vector(self.columns[at])]
+        found = [at for at in found if self.columns[at].kind is Kind.LISTS] or found
+        found = [at for at in found if not self.columns[at].whole] or found
+        if len(found) > 1:
+            raise self._no_vector("several columns hold vectors", [self.columns[i] for i in found])
+        return found
+
+    def _wide_vector(self, free: list[int]) -> list[int]:
+        found = [at for at in free if _is_numeric(self.columns[at])]
+        if self._is_typed and sum(_has_fractions(self.columns[at]) for at in found) < 2:
+            problem = "no column is of lists of floats, and fewer than two are of floats"
+            raise self._no_vector(problem, self.columns)
+        if not found:
+            shown = listing([f"{c.name} ({quoted(c.cells[0])})" for c in self.columns])
+            raise bad(self.path, f"no column is of numbers; its columns are {shown}")
+        return found
+
+    def _no_vector(self, problem: str, columns: Sequence[Column]) -> Exception:
+        shown = listing([f"{c.name} ({c.type})" if c.type else c.name for c in columns])
+        return bad(self.path, f"{problem}; choose with {option('vector_column')} from {shown}")
+
+    def _implied_label(self, free: list[int], vector: list[int]) -> int | None:
+        """Returns the index or the first column, where one of those is plainly the ids."""
+        index, kinds = self._index(), [self.columns[at].kind for at in vector]
+        if self._is_typed and kinds == [Kind.LISTS]:
+            # Such files hold any columns in any order, and an index of integers is often only
+            # what a filter or a shuffle left behind.
+            return index if index is not None and self.columns[index].kind is Kind.TEXT else None
+        if len(free) < 2 or free[0] in vector:
+            return index
+        first, others = self.columns[free[0]], [self.columns[at] for at in free[1:]]
+        if (
+            2 * sum(map(cells.is_text, first.cells))
+            == len(first.cells)
+            == 2 * _fractions(first)
+            > 0
+        ):
+            problem = f"{first} has as many words as fractions, so it may be tokens or values"
+            raise bad(self.path, f"{problem}; say which with {_either(first)}")
+        if _reads_as_tokens(first):
+            return free[0]
+        if index is not None or first.kind is not Kind.INTEGERS:
+            return index
+        if self.choices.string_ids:
+            return free[0]
+        if self.choices.vector_column:
+            return None
+        if kinds != [Kind.LISTS] and _is_id_name(first) and not any(map(_is_id_name, others)):
+            return free[0]
+        # Integers beside fractions are no part of the vector, unless they are all alike.
+        beside = sum(c.is_packed or _has_fractions(c) for c in others)
+        if first.is_constant or (2 * beside <= len(others) and kinds != [Kind.JOINED]):
+            return None
+        if not self.named and first.is_distinct and len(first.cells) > 1:
+            return free[0]
+        if len(first.cells) == 1 or kinds == [Kind.LISTS]:
+            return None
+        problem = f"{first} has integers alone, so it may be ids or values"
+        raise bad(self.path, f"{problem}; say which with {_either(first)}")
+
+    def _has_tokens(self, column: Column) -> bool:
+        if not _can_label(column):
+            problem = f"{column} is of {column.type}, and ids must be integers or strings"
+            advice = f"choose another with {option('id_column')}, or {_no_ids()}"
+            raise bad(self.path, f"{problem}; {advice}")
+        if self.choices.string_ids or column.type:
+            return self.choices.string_ids or column.kind is not Kind.INTEGERS
+        if column.name.lower() in _TOKEN_NAMES:
+            return True
+        strays = _strays(column)
+        if all(map(cells.is_number, column.cells)):
+            for stray in filter(cells.is_fraction, strays):
+                problem = f'the id "{stray}" is not a whole number, or a spreadsheet has rounded it'
+                raise bad(self.path, f"{problem}; {_keep_tokens()}")
+        if len(strays) == 1 < len(column.cells) and cells.TOTAL.fullmatch(strays[0]):
+            problem = f"{column} has integers and {quoted(strays[0])}, which marks a row of totals"
+            raise bad(self.path, f"{problem}; delete that row")
+        return bool(strays)
+
+    def _id_doubts(self, ids: Column | None, tokens: bool, left: list[Column]) -> Iterator[str]:
+        if ids and tokens and not (ids.type or self.choices.string_ids):
+            is_word = ids.name.lower() in _TOKEN_NAMES
+            if not is_word and ids.mostly(cells.ID.fullmatch):
+                problem = f"{ids} has {quoted(_strays(ids)[0])} among integers"
+                yield f"{problem}, so all its ids are tokens; {_keep_tokens()}"
+        if self.choices.id_column is not None or (ids and ids.name.lower() == "id"):
+            return
+        rivals = [c for c in left if _can_label(c) and (c.whole or c.kind is Kind.TEXT)]
+        rivals = [c for c in rivals if not c.is_constant]
+        likely = [c for c in rivals if _is_id_name(c) or (c.index and not c.counts_rows)]
+        if rivals := likely or (rivals if _is_file_order(ids) else []):
+            now = f"the ids are from {ids}" if ids else "rows are numbered in file order"
+            problem = f"{listing(list(map(str, rivals[:3])))} could be the ids, but {now}"
+            yield f"{problem}; say which with {_either(rivals[0], ids)}"
+
+    def _value_doubts(self, ids: Column | None, values: list[Column]) -> Iterator[str]:
+        """Looks among a vector's columns for one that is unlike the rest."""
+        series, unsaid = self._series(values), self.choices.id_column is None
+        is_free = unsaid and _is_file_order(ids)
+        fractional = 2 * sum(not column.whole for column in values) >= len(values)
+
+        def is_odd(column: Column) -> bool:
+            if column is self.columns[0] and not unsaid and not ids:
+                return False
+            if series:
+                return _stem(column) != series
+            if not column.whole or column.is_constant or len(values) == 1:
+                return False
+            return fractional or (column is values[0] and column.is_distinct and is_free)
+
+        odd = list(filter(is_odd, values))
+        for column in values if self.choices.id_column != NO_COLUMN else ():
+            named = column.name.lower().endswith("id") and column.whole
+            apart = is_free and series and column.whole and column.is_distinct
+            if named or (apart and ids and _stem(column) != series):
+                problem = f"{column} may be ids or values; say which with {_either(column)}"
+                raise bad(self.path, f"{problem}, or with {option('vector_column', 'FIRST:LAST')}")
+        if odd:
+            unlike = set(map(id, odd))
+            rest = [column for column in values if id(column) not in unlike] or values
+            advice = f"choose the values, as with {_choose(rest)}"
+            if is_free and odd[0].whole:
+                advice += f", or the ids with {option('id_column', odd[0].name)}"
+            which = listing(list(map(str, odd[:3])))
+            if self._is_typed and any(column.whole for column in odd):
+                raise bad(self.path, f"{which} may or may not be part of the vector; {advice}")
+            yield f"the vector includes {which}, unlike its other columns; {advice}"
+
+    def _vector_doubts(self, values: list[Column], left: list[Column]) -> Iterator[str]:
+        """Looks among the columns that are left out for the vector, or a part of it."""
+        counts, series = all(column.whole for column in values), self._series(values)
+        floats = [column for column in left if _is_numeric(column) and _has_fractions(column)]
+        if floats and (counts or self._series(floats)):
+            yield _rival(_span(floats), values, floats)
+        for column in left:
+            if column.is_packed:
+                if counts or not column.whole:
+                    yield _rival(str(column), values, [column])
+            elif column.kind is Kind.TEXT and column.mostly(cells.is_mostly_numbers):
+                problem = f"{column} has numbers that cannot be read, as {quoted(column.cells[0])}"
+                advice = f"write them plainly, or leave it out with {_choose(values)}"
+                if counts:
+                    raise bad(self.path, f"{problem}; {advice}")
+                yield f"{problem}; {advice}"
+            elif series and _stem(column) == series:
+                yield f"{column} is not of numbers; mend it, or leave it out with {_choose(values)}"
+
+    def _series(self, columns: Sequence[Column]) -> tuple[str, ...] | None:
+        """Returns the stem of names such as e0, e1 and e2, if half of the columns have it."""
+        stems = Counter(filter(None, map(_stem, columns))) if self.named else Counter()
+        found = [stem for stem, count in stems.most_common(1) if 2 * count >= max(4, len(columns))]
+        return found[0] if found else None
+
+
+def of_features(
+    path: Path, columns: Sequence[Column], wanted: Sequence[str] | None, bags: Sequence[str] | None
+) -> Features:
+    """Lays out a training log. By default, each column of integers or text is a feature."""
+    if bags is None:
+        joined = [at for at, column in enumerate(columns) if _has_bags(column)]
+    else:
+        joined = [find(path, columns, name) for name in bags if name != NO_COLUMN]
+    usual = _criteo_features(columns) or [
+        at for at, column in enumerate(columns) if _is_feature(column, at in joined)
+    ]
+    chosen = [find(path, columns, name) for name in wanted] if wanted else usual
+    doubts = []
+    for at, column in enumerate(columns) if bags is None else ():
+        several = column.mostly(lambda cell: len(cells.bag(cell)) > 1)
+        if at in chosen and at not in joined and several:
+            doubts.append(
+                f"each cell of {column}, such as {quoted(max(column.cells[:9], key=len))}, counts "
+                f"as one id; if it joins several ids, pass {option('bag_columns', column.name)}"
+            )
+    return Features(chosen, [at for at in joined if at in chosen], doubts)
+
+
+def _has_bags(column: Column) -> bool:
+    """Many bags have one id, so a few that have more decide. A stray one among names does not."""
+    several = [cell for cell in column.cells if len(cells.bag(cell)) > 1 or cell[:1] == "["]
+    sure = list(filter(cells.is_bag, several))
+    spoken = [cell for cell in several if not cells.is_number(cell)]
+    return 2 * len(sure) > len(spoken)
+
+
+def _is_feature(column: Column, is_bag: bool) -> bool:
+    def is_fraction(item: str) -> bool:
+        return cells.is_number(item) and not cells.ID.fullmatch(item) and not item.isalnum()
+
+    if column.kind in (Kind.EMPTY, Kind.OTHER) or _is_unnamed_index(column):
+        return False
+    if column.kind in (Kind.TEXT, Kind.WORDS):
+        return True
+    if not column.cells:
+        return column.whole
+    split = cells.bag if is_bag or column.is_packed else str.split
+    return not any(is_fraction(item) for cell in column.cells for item in split(cell))
+
+
+def _criteo_features(columns: Sequence[Column]) -> list[int]:
+    """A Criteo log has a label or none, 13 counts, and 26 features of eight hexadecimal digits."""
+    found = [cell for column in columns[-26:] for cell in column.cells if cell]
+    is_log = len(columns) in (39, 40) and all(re.fullmatch("[0-9a-f]{8}", c) for c in found)
+    return list(range(len(columns))[-26:]) if is_log and found else []
+
+
+def _is_numeric(column: Column) -> bool:
+    return column.kind in (Kind.EMPTY, Kind.INTEGERS, Kind.NUMBERS)
+
+
+def _has_fractions(column: Column) -> bool:
+    if column.type:
+        return column.kind is Kind.NUMBERS
+    return any(map(cells.is_fraction, column.cells))
+
+
+def _fractions(column: Column) -> int:
+    return sum(map(cells.is_fraction, column.cells))
+
+
+def _can_label(column: Column) -> bool:
+    return column.kind in (Kind.INTEGERS, Kind.TEXT) or bool(column.cells)
+
+
+def _reads_as_tokens(column: Column) -> bool:
+    if column.type or column.is_packed:
+        return column.kind is Kind.TEXT or (column.kind is Kind.JOINED and bool(column.cells))
+    is_vector = column.mostly(cells.is_mostly_numbers) and column.cells[0].endswith(("]", ")"))
+    fractions = 2 * _fractions(column) >= len(column.cells)
+    return any(map(cells.is_text, column.cells)) and not fractions and not is_vector
+
+
+def _is_unnamed_index(column: Column) -> bool:
+    return bool(_UNNAMED.fullmatch(column.name)) if column.name else column.index
+
+
+def _is_file_order(ids: Column | None) -> bool:
+    return ids is None or (ids.index and ids.counts_rows)
+
+
+def _is_id_name(column: Column) -> bool:
+    return bool(_ID_NAME.fullmatch(column.name))
+
+
+def _strays(column: Column) -> list[str]:
+    """Returns the cells that are not integer ids."""
+    return [cell for cell in column.cells if cell and cells.integer_id(cell) is None]
+
+
+def _stem(column: Column) -> tuple[str, ...] | None:
+    found = _NUMBERED.fullmatch(column.name)
+    return found.groups() if found else None
+
+
+def _span(columns: Sequence[Column]) -> str:
+    first, last = quoted(columns[0].name), quoted(columns[-1].name)
+    return f"column {first}" if len(columns) == 1 else f"columns {first} to {last}"
+
+
+def _choose(columns: Sequence[Column]) -> str:
+    ends = columns if len(columns) == 1 else [columns[0], columns[-1]]
+    return option("vector_column", ":".join(column.name for column in ends))
+
+
+def _rival(which: str, values: Sequence[Column], rivals: Sequence[Column]) -> str:
+    problem = f"{which} could be the vector, but it is from {_span(values)}"
+    return f"{problem}; say which with {_choose(rivals)} or {_choose(values)}"
+
+
+def _either(column: Column, other: Column | None = None) -> str:
+    second = option("id_column", other.name) if other else _no_ids()
+    return f"{option('id_column', column.name)} or {second}"
+
+
+def _no_ids() -> str:
+    return option("id_column", NO_COLUMN)
+
+
+def _keep_tokens() -> str:
+    return f"{option('string_ids', True)} keeps ids as they are written"
