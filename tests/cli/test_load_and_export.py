@@ -4,6 +4,8 @@ import shutil
 
 import numpy as np
 
+from ssdtable import Store, Table
+from ssdtable.cli import main
 from tests.support.files import ROWS, word2vec
 from tests.support.processes import run_python
 from tests.support.stores import same_bits
@@ -55,3 +57,39 @@ def test_loading_does_not_import_torch(path, tmp_path):
         print([main(["load", *sys.argv[1:], "--table", "t"]), int("torch" in sys.modules)])
     """
     assert run_python(code, path, tmp_path / "a.npy") == [0, 0]
+
+
+def test_a_dry_run_prints_the_layout_and_writes_nothing(cli, path, tmp_path):
+    lines = [f'{n + 7},"a, b",{" ".join([f"{n}.5"] * 9)}\n' for n in range(6)]
+    (file := tmp_path / "a.csv").write_text("".join(["id,title,v\n", *lines]))
+    assert cli("load", path, file, "--table", "t", "--dry-run").splitlines() == [
+        'Read column "v", with ids from "id".',
+        'Left out: column "title".',
+        "The rows have ids, at dim 9. A new table would hold them in float32:",
+        *(f"{n + 7}{f' {n}.5' * 8} ..." for n in range(5)),
+        "Nothing was written.",
+    ]
+    np.save(file := tmp_path / "a.npy", np.array([[1, 2], [3, 4]], "f2"))
+    dry = "load", path, file, "--table", "t", "--dry-run", "--in-place"
+    assert "in float16:\n0 1 2\n1 3 4\nNothing" in cli(*dry)
+    assert "--merge means nothing" in cli(*dry, "--merge", status=1)
+    assert not path.exists()
+
+
+def test_warnings_name_flags_that_a_shell_can_take(capsys, path, tmp_path):
+    (file := tmp_path / "a.csv").write_text("my $key,v\n7,[0.5]\n7,[1.5]\n8,[2.5]\n")
+    load = ["load", str(path), str(file), "--table", "t", "--overwrite"]
+    assert main(load) == 0
+    out, err = capsys.readouterr()
+    assert 'Left out: column "my $key".' in out
+    assert re.fullmatch(r"ssdtable: warning: .* --id-column 'my \$key' or --id-column none\n", err)
+    assert main([*load, "--table", "u", "--id-column", "my $key"]) == 0
+    assert "Repeated ids: 1." in capsys.readouterr().out
+
+
+def test_control_characters_do_not_reach_the_terminal(cli, path):
+    tokens = ["\x1b[31mred", "a\nb", "\x9b2J", b"\x9b2J", "caf\u00e9\u00a0"]
+    with Store.create(path, [Table("t", None, 1)]) as store:
+        store.bulk_load("t", (tokens, np.ones((5, 1))))
+    shown = "\\x1b[31mred 1\na\\nb 1\n\\x9b2J 1\n\\x9b2J 1\ncaf\u00e9\u00a0 1\n"
+    assert cli("get", path, "--table", "t", *range(5)) == shown

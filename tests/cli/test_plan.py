@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ssdtable
+from ssdtable.cli import main
 from ssdtable.optim import RowwiseAdagrad
 
 IDS = np.random.default_rng(0).zipf(1.2, (6000, 2)) % 10**6
@@ -124,3 +125,26 @@ def test_stats_as_scalars_and_stages_in_a_profile():
     assert (scalars["bag/lookups"], {type(value) for value in scalars.values()}) == (2, {float})
     stages = {event.name[10:] for event in profile.events() if event.name.startswith("ssdtable::")}
     assert stages == {"plan", "prefetch", "stage", "read", "pool", "backward", "update"}
+
+
+@pytest.mark.parametrize("name", ["log.tsv", "log.parquet"])
+@pytest.mark.parametrize(("between", "prefix"), [(" ", "N"), ("|", ""), (",", ""), ("|", "a b")])
+def test_a_cell_may_join_a_bag(name, between, prefix, plan, tmp_path):
+    bags = [between.join(f"{prefix}{n + k}" for k in range(n % 4 + 1)) for n in range(12)]
+    if name == "log.tsv":
+        (tmp_path / name).write_text("user\tseen\n" + "".join(f"7\t{bag}\n" for bag in bags))
+    else:
+        pq.write_table(pa.table({"user": [7] * 12, "seen": bags}), tmp_path / name)
+    found = plan(tmp_path / name)
+    assert (found["bags"], found["samples"], found["distinct"]) == (["seen"], 12, 1 + 15)
+    whole = plan(tmp_path / name, "--bag-columns", "none", "--columns", "seen")
+    assert (whole["bags"], whole["distinct"]) == ([], 12)
+
+
+def test_words_are_one_id_unless_they_are_said_to_be_a_bag(plan, capsys, tmp_path):
+    (file := tmp_path / "log.csv").write_text("u1,red green\nu2,red blue\nu1,red\n")
+    assert main(["plan", str(file), "--dim", "8", "--no-header"]) == 0
+    out, err = capsys.readouterr()
+    assert "3 samples in 1 steps, with 5 distinct rows" in out
+    assert "pass --bag-columns 1" in err
+    assert plan(file, "--no-header", "--bag-columns", 1, "--columns", 1)["distinct"] == 3

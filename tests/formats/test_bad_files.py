@@ -13,6 +13,7 @@ import torch
 
 from ssdtable import formats
 from ssdtable.errors import BadFileError
+from ssdtable.formats import text
 from tests.support import files
 from tests.support.files import ROWS, TOKENS, WRITERS, word2vec, word2vec_binary
 from tests.support.mutations import mutated
@@ -32,6 +33,12 @@ def npy_header(shape):
     return saved(np.lib.format.write_array_header_1_0, header) + bytes(64)
 
 
+def torch_file(**options):
+    return saved(lambda file, value: torch.save(value, file, **options), {"w": torch.ones(2, 2)})
+
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 99\n" % (b"ab" * 32)
+BLANKS = b"\n" * (2**20 + 2)
 CSV = b"id,a,b\n1,.1,.2\n2,.3,.4\n3,.5,.6\n"
 BAD = [
     ("a.txt", b"a 1 2 3\nb 1 2 3\n\nc 1 2\n", "line 4: it has 2 values, not 3"),
@@ -96,6 +103,17 @@ BAD = [
     ("a.parquet", parquet(v=[[1.0], [2]], id=[1, None]), "row 1: the id is null"),
     ("a.parquet", parquet(v=[[1.0]], id=[1.5]), "ids must be integers or strings"),
     ("a.parquet", parquet(a=[1.0]), r"no column is of lists of floats.*a \(double\)"),
+    ("a.safetensors", LFS, "Git LFS pointer"),
+    ("a.csv", LFS, "Git LFS pointer"),
+    ("a.model", b"\x80\x02cgensim.models.word2vec\nWord2Vec\nq\0", "gensim's save"),
+    ("pytorch_model.bin", torch_file(_use_new_zipfile_serialization=False), "torch before 1.6"),
+    ("a.pt", torch_file(pickle_protocol=4), "pickle protocol 4"),
+    ("a.bin", np.array([10, 5, 5, 5, 5, 1, 2, 2, 1000], "<i4").tobytes(), "fastText model"),
+    ("a.vec", gzip.compress(word2vec(), mtime=0), r"end its name with \.gz"),
+    ("a.npy", b"\x93NUMPY\2\0\xff\xff\xff\xff{", "claims 4294967295 bytes"),
+    ("a.csv", CSV + BLANKS + b"4,.7,.8\n", "line 5: more than the limit of 1048576 blank"),
+    ("a.txt", b"a 1 2\n" * 20000 + BLANKS, "line 20001: more than the limit of 1048576 blank"),
+    ("a.bin", word2vec_binary() + BLANKS, "row 30: more than the limit of 1048576 blank"),
     ("a.xyz", bytes(range(256)), "choose a format= from npy"),
 ]
 
@@ -121,6 +139,14 @@ def test_a_value_that_the_table_cannot_hold_names_its_row(name, store, tmp_path,
         with pytest.raises(BadFileError, match=f"{name}, {place}: it has {value}.* in column 3"):
             formats.load(store, "t", tmp_path / name, overwrite=True)
     assert contents() == before
+
+
+def test_a_run_of_blank_lines_is_limited_past_the_start_of_a_csv(read, monkeypatch):
+    monkeypatch.setattr(text, "MAX_BLANK_LINES", 50)
+    start = b"7,0.5,0.25000000000000000000000000000000000000000000000000000000000000\n" * 1100
+    assert len(read("a.csv", start + b"\n" * 50, id_column="0")[1]) == 1100
+    with pytest.raises(BadFileError, match="line 1101: more than the limit of 50 blank lines"):
+        read("a.csv", start + b"\n" * 51, id_column="0")
 
 
 def test_a_pickle_is_never_run(store, tmp_path):

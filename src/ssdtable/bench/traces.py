@@ -1,8 +1,9 @@
 """A user's ids from a file, a column for each feature. Only which ids are equal matters."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,6 +88,10 @@ def _trace(read: list[Column], found: Sequence[columns.Column], features: layout
     return Trace(read, left_out, [found[at].name for at in features.bags])
 
 
+def _splitter(column: columns.Column) -> Callable[[str], list[str]]:
+    return partial(cells.bag, between=cells.separator("".join(column.cells)))
+
+
 def _from_npy(path: Path, wanted: Wanted) -> Trace:
     with path.open("rb") as file:
         shape, _, dtype = npy_header(file)
@@ -118,7 +123,9 @@ def _from_arrow(parts: Sequence[Part], wanted: Wanted) -> Trace:
     for at in features.chosen:
         name, values = found[at].name, table[found[at].name].combine_chunks()
         if at in features.bags and not arrow_values.is_list(values.type):
-            values = pa.array(map(cells.bag, arrow_values.texts(values)), pa.list_(pa.string()))
+            values = pa.array(
+                map(_splitter(found[at]), arrow_values.texts(values)), pa.list_(pa.string())
+            )
         read.append(_arrow_column(name, values))
     return _trace(read, found, features)
 
@@ -151,6 +158,7 @@ def _from_text(path: Path, wanted: Wanted) -> Trace:
     features = _features(path, found, wanted)
     # Among numbers, a cell that joins several is a bag even if none of the first cells was.
     watched = [at for at, c in enumerate(found) if c.kind is not Kind.TEXT and wanted.bags is None]
+    splitters = list(map(_splitter, found))
     numbers: dict[str, int] = {}
     read = [(at, at in features.bags, array("q"), array("q", [0])) for at in features.chosen]
     rows = filter(None, (row for _, row in sheet.records(max(features.chosen, default=0) + 1)))
@@ -158,7 +166,7 @@ def _from_text(path: Path, wanted: Wanted) -> Trace:
         for at, is_bag, ids, offsets in read:
             if cell := row[at].strip():
                 joins = not cell.isalnum() and (is_bag or (at in watched and cells.is_bag(cell)))
-                for item in cells.bag(cell) if joins else (cell,):
+                for item in splitters[at](cell) if joins else (cell,):
                     ids.append(numbers.setdefault(item, len(numbers)))
             offsets.append(len(ids))
     done = [Column(found[at].name, *map(np.asarray, both)) for at, _, *both in read]

@@ -15,7 +15,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([., '])\d{3}(\1\d{3})*((?!\1)[.,]\d+
 # A number as a spreadsheet or an editor spoils it, or one end of a list that lacks its quotes.
 _SPOILED = re.compile(
     r"[+-]?\d[\d.,' ]*\d|#[A-Z/0]+[!?]|\N{MINUS SIGN}\d[\d.,e+-]*"
-    r"|\[-?\d*\.[\de+-]+|-?\d*\.[\de+-]+\]",
+    r"|\(\d+\.\d+\)|\d+\.\d+-|\[-?\d*\.[\de+-]+|-?\d*\.[\de+-]+\]",
     re.A,
 )
 _FRACTION = re.compile(r"(?<![\d.])\d+\.\d+(?![\d.])", re.A)
@@ -90,13 +90,17 @@ def items(cell: str) -> list[str]:
     return inner.translate(_SEPARATORS).split()
 
 
-def bag(cell: str) -> list[str]:
-    """Splits a bag of ids. Beside bars or commas, a space may be part of an id."""
+def separator(text: str) -> str | None:
+    """Returns what parts the ids of a bag. Beside bars or commas, a space may be part of an id."""
+    return next((each for each in "|;," if each in text), None)
+
+
+def bag(cell: str, between: str | None = None) -> list[str]:
+    """Splits a bag of ids. `between` is its column's separator, which one id alone lacks."""
     cell = cell.strip()
     if cell[:1] + cell[-1:] in ("[]", "{}", "()"):
         cell = cell[1:-1]
-    separator = next((each for each in "|;," if each in cell), None)
-    return list(filter(None, map(str.strip, cell.split(separator))))
+    return list(filter(None, map(str.strip, cell.split(separator(cell) or between))))
 
 
 def is_bag(cell: str) -> bool:

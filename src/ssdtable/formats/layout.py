@@ -15,10 +15,12 @@ from typing import NamedTuple
 from ssdtable.formats import cells
 from ssdtable.formats.columns import Column, Kind, find
 from ssdtable.formats.source import NO_COLUMN, Account, Choices
+from ssdtable.store.tensors.choosing import natural_order
 from ssdtable.store.tensors.problems import bad, listing, option, quoted
 
 _TOKEN_NAMES = ("token", "word")
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(ids?|idx|index|key)|[ui]id|.*:token)|.*[a-z]I[Dd]")
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?ids?|[ui]id|.*:token)|.*[a-z]I[Dd]")  # ":token" is RecBole's
+_KEY_NAME = re.compile(r"(.*[\W_])?(idx|index|key)", re.I)
 _UNNAMED = re.compile(r"Unnamed: .*|__index_level_\d+__")  # as pandas calls an index
 _NUMBERED = re.compile(r"(\D*)\d+(\D*)")
 
@@ -134,9 +136,9 @@ class _Rows:
         def is_vector(column: Column) -> bool:
             if column.kind is Kind.LISTS:
                 return not (column.whole and column.type)  # those may be a text's token ids
-            rivals = [each for each in plain if column.whole or _has_fractions(each)]
-            outweighed = column.whole and any(map(_has_fractions, plain))
-            longer = column.length is None or column.length > len(rivals)
+            floats = sum(map(_has_fractions, plain))
+            longer = column.length is None or column.length >= max(len(plain), floats + 1)
+            outweighed = column.whole and floats
             return column.kind is Kind.JOINED and longer and not outweighed
 
         found = [at for at in free if is_vector(self.columns[at])]
@@ -167,8 +169,11 @@ class _Rows:
             # Such files hold any columns in any order, and an index of integers is often only
             # what a filter or a shuffle left behind.
             return index if index is not None and self.columns[index].kind is Kind.TEXT else None
-        if len(free) < 2 or free[0] in vector:
+        rest = [at for at in free if at not in vector]
+        if len(free) < 2 or not rest:
             return index
+        if free[0] in vector:
+            return self._lone_id(rest, kinds) if index is None else index
         first, others = self.columns[free[0]], [self.columns[at] for at in free[1:]]
         if (
             2 * sum(map(cells.is_text, first.cells))
@@ -180,14 +185,12 @@ class _Rows:
             raise bad(self.path, f"{problem}; say which with {_either(first)}")
         if _reads_as_tokens(first):
             return free[0]
-        if index is not None or first.kind is not Kind.INTEGERS:
+        if index is not None:
             return index
-        if self.choices.string_ids:
-            return free[0]
-        if self.choices.vector_column:
-            return None
-        if kinds != [Kind.LISTS] and _is_id_name(first) and not any(map(_is_id_name, others)):
-            return free[0]
+        if (lone := self._lone_id(rest, kinds)) is not None or first.kind is not Kind.INTEGERS:
+            return lone
+        if self.choices.string_ids or self.choices.vector_column:
+            return free[0] if self.choices.string_ids else None
         # Integers beside fractions are no part of the vector, unless they are all alike.
         beside = sum(c.is_packed or _has_fractions(c) for c in others)
         if first.is_constant or (2 * beside <= len(others) and kinds != [Kind.JOINED]):
@@ -198,6 +201,18 @@ class _Rows:
             return None
         problem = f"{first} has integers alone, so it may be ids or values"
         raise bad(self.path, f"{problem}; say which with {_either(first)}")
+
+    def _lone_id(self, rest: list[int], kinds: list[Kind]) -> int | None:
+        """Finds the one column with a name such as item_id, which could not pass for a value."""
+        if kinds == [Kind.LISTS] or self.choices.vector_column:
+            return None
+        found = [at for at in rest if _ID_NAME.fullmatch(self.columns[at].name)]
+        column = self.columns[found[0]] if len(found) == 1 else None
+        return (
+            found[0]
+            if column and _is_numeric(column) and column.whole and column.is_distinct
+            else None
+        )
 
     def _has_tokens(self, column: Column) -> bool:
         if not _can_label(column):
@@ -256,6 +271,10 @@ class _Rows:
             if named or (apart and ids and _stem(column) != series):
                 problem = f"{column} may be ids or values; say which with {_either(column)}"
                 raise bad(self.path, f"{problem}, or with {option('vector_column', 'FIRST:LAST')}")
+        names = [column.name for column in values if series and _stem(column) == series]
+        if names != sorted(names, key=natural_order):
+            problem = f"its values are taken in the file's order, {listing(names)}"
+            yield f"{problem}, and not by number; reorder them, or confirm with {_choose(values)}"
         if odd:
             unlike = set(map(id, odd))
             rest = [column for column in values if id(column) not in unlike] or values
@@ -278,7 +297,8 @@ class _Rows:
                 if counts or not column.whole:
                     yield _rival(str(column), values, [column])
             elif column.kind is Kind.TEXT and column.mostly(cells.is_mostly_numbers):
-                problem = f"{column} has numbers that cannot be read, as {quoted(column.cells[0])}"
+                odd = next(filter(cells.is_mostly_numbers, column.cells))
+                problem = f"{column} has numbers that cannot be read, as {quoted(odd)}"
                 advice = f"write them plainly, or leave it out with {_choose(values)}"
                 if counts:
                     raise bad(self.path, f"{problem}; {advice}")
@@ -380,7 +400,7 @@ def _is_file_order(ids: Column | None) -> bool:
 
 
 def _is_id_name(column: Column) -> bool:
-    return bool(_ID_NAME.fullmatch(column.name))
+    return bool(_ID_NAME.fullmatch(column.name) or _KEY_NAME.fullmatch(column.name))
 
 
 def _strays(column: Column) -> list[str]:

@@ -54,6 +54,7 @@ class Sheet:
         A row must have `fewest` cells, and nothing past the last column.
         """
         width, above, line, blank = len(self.columns), len(self.titles) + self.named, 1, 0
+        has_begun = not above
         with compression.opened(self.path) as raw, _decoded(raw) as file:
             # Read leniently, a stray quote would swallow the rows after it.
             reader = self.dialect.reader(_lines(self.path, file), strict=True)
@@ -62,15 +63,15 @@ class Sheet:
                     if not any(map(str.strip, row)):
                         if (blank := blank + 1) > text.MAX_BLANK_LINES:
                             raise text.too_blank(self.path, f"line {line - text.MAX_BLANK_LINES}")
-                        if len(row) > 1 and not above and self.dialect.delimiter != " ":
+                        if len(row) > 1 and has_begun and self.dialect.delimiter != " ":
                             yield line, []
                     elif above:
-                        above, blank = above - 1, 0
+                        above, blank, has_begun = above - 1, 0, above == 1 and self.named
                     elif len(row) < fewest or any(map(str.strip, row[width:])):
                         problem = f"it has {len(row)} cells, not {width}"
                         raise bad(self.path, problem, f"line {line}")
                     else:
-                        blank = 0
+                        blank, has_begun = 0, True
                         yield line, row
                     line = reader.line_num + 1
             except csv.Error as error:
@@ -147,7 +148,7 @@ def _split(data: bytes) -> tuple[_Dialect, _Rows]:
     tabbed = [(each, _sample_rows(data, each)) for each in tabs]
     width = max(map(len, tabbed[0][1]), default=0)
     found = [max(tabbed, key=lambda each: sum(len(row) >= width for row in each[1]))]
-    others = (dialect(each) for each in ("::", *";|,") if each.encode() in data)
+    others = (dialect(each) for each in ("::", *";,|") if each.encode() in data)
     found += [(each, _sample_rows(data, each)) for each in others]
     best = max(found, key=lambda each: _score(each[1]))
     if _score(best[1])[0]:
@@ -159,7 +160,7 @@ def _split(data: bytes) -> tuple[_Dialect, _Rows]:
     return (spaces, rows) if width > 1 and fits and all(len(r) == width for r in rest) else best
 
 
-def _score(rows: _Rows) -> tuple[bool, float, int, bool]:
+def _score(rows: _Rows) -> tuple[bool, float, int, int]:
     """Returns whether the rows are even, their share of numbers, and two tie-breaks."""
     last = rows[len(rows) // 2 :][-_SCORED_ROWS:] or [[]]
     width = statistics.mode(map(len, last))
@@ -171,8 +172,16 @@ def _score(rows: _Rows) -> tuple[bool, float, int, bool]:
     share = sum(map(len, lists + numbers)) / max(1, sum(map(len, filled)))
     is_split = width > 1 or len(lists) == len(filled) > 0
     even = is_split and 2 * sum(len(row) == width for row in last) > len(last)
-    starts_with_id = not any(cells.is_joined(row[0]) for row in last if row)
-    return even, share, sum(len(row) == width for row in rows), starts_with_id
+    return even, share, sum(len(row) == width for row in rows), min(map(_tidiness, last))
+
+
+def _tidiness(row: Sequence[str]) -> int:
+    """Ranks the ways to split a row such as `7|0.5,0.25`, all of which give numbers alone."""
+    if not (joined := list(filter(cells.is_joined, row[:_SCORED_CELLS]))):
+        return 2
+    first, *others = map(cells.is_fraction, cells.items(joined[0]))
+    split_an_id = all(others) and (not first or cells.is_fraction(row[0]))
+    return int(not (cells.is_joined(row[0]) or split_an_id))
 
 
 def _has_numbers(cell: str) -> bool:
