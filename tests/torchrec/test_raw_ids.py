@@ -160,6 +160,7 @@ def at_two_ranks(folder):
     plugin.close(model, commit=False)
 
     bands = resharded(folder / "run", "column_wise")
+    variable_batches(folder / "variable")
     by_the_clock(folder / "clock")
     from_bounded_rows(folder)
     return (dropped, tables), bands
@@ -247,6 +248,24 @@ def from_bounded_rows(folder):
         one_table(path, bounded)
     model = one_table(folder / "again", virtual(kind, "t"), source=next(path.glob("merged-*")))
     assert torch.equal(look_up(model, [*ids, -7, -8]), wanted)
+    plugin.close(model, commit=False)
+
+
+def variable_batches(path):
+    """Each feature has its own number of bags, and only the second has raw ids."""
+    kind, keys = torchrec.EmbeddingBagConfig, ["s", "t"]
+    tables = [virtual(kind, "s", rows=9, use_virtual_table=False), virtual(kind, "t")]
+    bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+    model = plugin.shard(torch.nn.Sequential(bags), path, tables=keys, sharding="row_wise")
+    inverse = keys, torch.tensor([[0, 0], [0, 1]])
+    ragged = torchrec.KeyedJaggedTensor(
+        keys, torch.tensor([3, 4, -1, 2**62]), lengths=torch.tensor([2, 1, 1]),
+        stride_per_key_per_rank=[[1], [2]], inverse_indices=inverse,
+    )  # fmt: skip
+    even = torchrec.KeyedJaggedTensor(
+        keys, torch.tensor([3, 4, 3, 4, -1, 2**62]), lengths=torch.tensor([2, 2, 1, 1])
+    )
+    torch.testing.assert_close(*(model(each.to(r.device())).values() for each in (ragged, even)))
     plugin.close(model, commit=False)
 
 

@@ -1,4 +1,4 @@
-"""TorchRec tables on SSD, with a store and a cache on each rank. It follows TorchRec 1.8."""
+"""TorchRec tables on SSD, with a store and a cache on each rank, for TorchRec 1.8 and 1.9."""
 
 from importlib.util import find_spec
 
