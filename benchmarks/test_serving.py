@@ -190,6 +190,55 @@ def test_publishing(benchmark, folder, scale, page):
     )
 
 
+def test_republishing(benchmark, folder, scale, page):
+    sizes, rng = (scale.rows(1_000_000), scale.rows(10_000_000)), np.random.default_rng(0)
+    change, first, written = scale.rows(10_000), {}, {rows: [] for rows in sizes}
+
+    def publish(rows):
+        """As `ssdtable publish` does it, opening and closing included."""
+        before, start = bytes_written(), time.perf_counter()
+        with ssdtable.Store.open(folder / f"{rows}", True) as store:
+            done = store.publish(folder / f"{rows}-served", "int8")
+        return time.perf_counter() - start, bytes_written() - before, done
+
+    def update(rows):
+        with ssdtable.Store.open(folder / f"{rows}") as store:
+            store.write("t", rng.choice(rows, change, replace=False), rng.random((change, 64)))
+        elapsed, size, done = publish(rows)
+        assert done.written == change
+        written[rows].append(100 * size / max(1, first[rows][1]))
+        return elapsed
+
+    for rows in sizes:
+        with ssdtable.Store.create(folder / f"{rows}", [ssdtable.Table("t", rows, 64)]) as store:
+            store.bulk_init()
+        first[rows] = publish(rows)
+    contestants = {f"{rows:,}": partial(update, rows) for rows in sizes}
+    small, large = interleave(benchmark, scale.steps(MOST_UPDATES), contestants).values()
+    page.table(
+        "republish",
+        ("Rows in the table", *contestants, "Ratio"),
+        ("Seconds, the first time", *(f"{first[rows][0]:.1f}" for rows in sizes), ""),
+        (
+            f"Seconds for an update of {change:,} rows, the median",
+            small.show(1, 2),
+            large.show(1, 2),
+            at_most(large.median / small.median, 2),
+        ),
+        (
+            f"The mean of {len(small)} such updates",
+            f"{small.mean:.2f}",
+            f"{large.mean:.2f}",
+            at_most(large.mean / small.mean, 2),
+        ),
+        (
+            "The most that one of them writes, as a % of the first time's",
+            *(f"{max(written[rows]):.1f}" for rows in sizes),
+            "",
+        ),
+    )
+
+
 def test_admission_and_expiry(benchmark, scale, page):
     if "SSDTABLE_REAL_DATA" not in os.environ or scale.divisor > 1:
         pytest.skip("needs SSDTABLE_REAL_DATA, and has no toy size")

@@ -96,6 +96,13 @@ class History:
     def overwrite(self):
         self.store.bulk_load("a", self.some(), overwrite=True)
 
+    def make_anew(self):
+        self.module.close()
+        self.store.drop_table("a")
+        self.store.add_table(Table("a", None, 2))
+        self.store.close()
+        self.open()
+
     def start_over(self):
         rows = upkeep.InitialRows(Constant(self.random.random()), 0, None)
         upkeep.start_over(self.store, "a", rows)
@@ -149,7 +156,9 @@ FOLLOWED = (
     "step write write_block delete expire reset_non_finite load load_around_a_commit reset_state "
     "compact commit snapshot reopen roll_back"
 )
-OTHERS = "overwrite start_over restore load_state_dict copy_state_dict write_without_a_journal"
+OTHERS = (
+    "overwrite make_anew start_over restore load_state_dict copy_state_dict write_without_a_journal"
+)
 
 
 @pytest.mark.filterwarnings("ignore::ssdtable.errors.SsdtableWarning")
