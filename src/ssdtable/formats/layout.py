@@ -132,11 +132,11 @@ class _Rows:
     def _packed_vector(self, free: list[int]) -> list[int]:
         """Returns the one column whose cells are vectors, unless each value has its own column."""
         plain = [self.columns[at] for at in free if _is_numeric(self.columns[at])]
+        floats = sum(map(_has_fractions, plain))
 
         def is_vector(column: Column) -> bool:
             if column.kind is Kind.LISTS:
                 return not (column.whole and column.type)  # those may be a text's token ids
-            floats = sum(map(_has_fractions, plain))
             longer = column.length is None or column.length >= max(len(plain), floats + 1)
             outweighed = column.whole and floats
             return column.kind is Kind.JOINED and longer and not outweighed
@@ -169,7 +169,7 @@ class _Rows:
             # Such files hold any columns in any order, and an index of integers is often only
             # what a filter or a shuffle left behind.
             return index if index is not None and self.columns[index].kind is Kind.TEXT else None
-        rest = [at for at in free if at not in vector]
+        rest = sorted(set(free) - set(vector))
         if len(free) < 2 or not rest:
             return index
         if free[0] in vector:
