@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
@@ -81,10 +82,13 @@ def test_the_oldest_snapshot_that_is_kept_survives_its_own_load(path, tmp_path):
         assert len(model[0].store.snapshots) == 3
 
 
-def test_a_reference_of_version_0_1_0_loads(path):
+def test_a_folder_of_version_0_1_0_loads_once_it_is_converted(path, tmp_path):
     with opened(path) as model:
         fields, rows = json.loads(bytes(model[0].state_dict()["snapshot"])), model[0].read(IDS)
         old = json.dumps({key: fields[key] for key in ("path", "snapshot", "revisions", "format")})
         train(model, model[0].optimizer)
-        model[0].load_state_dict({"snapshot": torch.tensor([*old.encode()], dtype=torch.uint8)})
+        state = {"snapshot": torch.tensor([*old.encode()], dtype=torch.uint8)}
+        dcp.save(state, checkpoint_id=tmp_path / "old")
+        dcp_to_torch_save(tmp_path / "old", tmp_path / "converted.pt")
+        model[0].load_state_dict(torch.load(tmp_path / "converted.pt"))
         assert model[0].read(IDS).equal(rows)

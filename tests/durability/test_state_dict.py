@@ -198,10 +198,8 @@ def test_a_state_dict_that_cannot_load_says_why_and_changes_nothing(path):
         ):
             with other, pytest.raises(InvalidValueError, match=message):
                 other.load_state_dict(saved)
-        for _ in range(2):
-            train(module)
-            module.state_dict()
-        assert len(module.store.snapshots) == 2
+        train(module)
+        module.state_dict()
         before = rows(module)
         with pytest.raises(NotFoundError, match="keep_snapshots"):
             module.load_state_dict(saved)

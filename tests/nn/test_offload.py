@@ -298,3 +298,23 @@ def test_a_function_that_fails_leaves_no_store(path):
 def test_init_takes_the_place_of_a_weight():
     model = small(Elaborate(), init={"history": ssdtable.Constant(4)})
     assert model.items.read([1, 2]).mean(1).tolist() == [4, 0]
+
+
+def test_a_hook_on_loading_is_given_the_module_that_is_in_the_model(path):
+    model, seen = nn.Sequential(nn.Embedding(9, 2)), []
+    model[0].register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    with ssdtable.store_of(small(model, path)):
+        model.load_state_dict(model.state_dict())
+    assert seen == [model[0]]
+
+
+def test_a_weight_with_a_second_name_stays_in_memory():
+    def build():
+        module = nn.Embedding(2**18, 4)
+        module.table = module.weight
+        return nn.ModuleList([module, nn.Embedding(9, 2)])
+
+    with pytest.warns(SsdtableWarning, match="under another name"):
+        model = small(build)
+    with ssdtable.store_of(model):
+        assert model[0].table is model[0].weight

@@ -139,6 +139,7 @@ def a_table_needs_no_wrapper_and_every_rank_may_load_it(folder):
     rank, size = dist.get_rank(), dist.get_world_size()
     options = {"freeze": False, "optimizer": SGD(size), **REPLICATED}
     with ssdtable.Embedding.from_pretrained(WEIGHT + rank, path=folder / "a", **options) as table:
+        table.weight.data[:2] = WEIGHT[:2] + rank  # as a constructor may, with another seed
         if rank:  # rank 0 meets the others only at the step
             table(torch.tensor([rank, 7])).sum().backward()
         table.optimizer.step()

@@ -188,3 +188,14 @@ def test_a_fused_table_refuses_a_scaled_loss_before_a_row_changes():
         scaler = torch.amp.GradScaler("cpu", enabled=False)
         (scaler.scale(table(IDS[0, 0]).sum()) * 2).backward()
         assert table.read(1).equal(WEIGHT[1] - 2)
+
+
+def test_fused_tables_apply_a_scaled_gradient_as_fbgemms_do_and_warn_once():
+    with ssdtable.EmbeddingTables([Table("t", 9, 4)], optimizer=SGD(1), fused=True) as tables:
+        before, scaler = tables.read("t", [1]), torch.amp.GradScaler("cpu", init_scale=4)
+        batch = torch.tensor([1]), torch.tensor([0, 1])
+        with pytest.warns(SsdtableWarning, match="GradScaler") as caught:
+            for _ in range(2):
+                scaler.scale(tables(*batch).sum().cpu()).backward()
+        assert len(caught) == 1
+        torch.testing.assert_close(tables.read("t", [1]), before - 8)

@@ -89,7 +89,7 @@ class Drafts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is torch.empty and _is_for_an_embedding():
+        if function is torch._C._VariableFunctions.empty and _is_for_an_embedding():
             like = torch.empty(0, **kwargs)
             rows, dim = args[0]
             fits = str(like.dtype).removeprefix("torch.") in DTYPES and dim <= MAX_DIM
@@ -123,7 +123,8 @@ def _is_for_an_embedding() -> bool:
     """Returns whether the call that the running mode was given came from torch's constructor."""
     frame = inspect.currentframe()
     frame = frame and frame.f_back
-    while frame and frame.f_code.co_name == "__torch_function__":  # other modes may lie between
+    # Other modes may lie between, and so may a function that has replaced `torch.empty`.
+    while frame and frame.f_code.co_name in ("__torch_function__", "empty"):
         frame = frame.f_back
     return frame is not None and frame.f_code in _CONSTRUCTORS
 

@@ -70,6 +70,8 @@ def _obstacle(module: TorchModule) -> str | None:
     weight = module.weight
     if module._parameters.get("weight") is not weight:
         return "its weight is computed, as it is after pruning or a parametrization"
+    if any(each is weight for key, each in module._parameters.items() if key != "weight"):
+        return "its weight is also a parameter under another name"
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return "it has hooks on its weight, and a table has no gradient to give them"
     if name := offloaded.clash(module):

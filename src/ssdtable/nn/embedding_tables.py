@@ -13,6 +13,7 @@ from ssdtable.cache.device.devices import Device
 from ssdtable.errors import InvalidTypeError, InvalidValueError
 from ssdtable.nn.module import TableModule
 from ssdtable.nn.options import Options
+from ssdtable.runtime import scaling
 from ssdtable.runtime.batch import Batch, signed, vector, weights_for
 from ssdtable.runtime.features import Features
 from ssdtable.store.table import Table, table_list
@@ -33,6 +34,8 @@ class EmbeddingTables(TableModule):
 
     `mode` and `feature_table_map` are attributes too.
     """
+
+    _if_scaled = staticmethod(scaling.warn)  # FBGEMM's operator applies a scaled gradient too
 
     def __init__(
         self,

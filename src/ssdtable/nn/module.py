@@ -23,6 +23,7 @@ from ssdtable.nn import replicas, state
 from ssdtable.nn.options import Options
 from ssdtable.nn.visited import VisitedModule
 from ssdtable.optim.base import rule_of
+from ssdtable.runtime import scaling
 from ssdtable.runtime.autograd import look_up
 from ssdtable.runtime.batch import Batch, signed
 from ssdtable.runtime.collectives import in_a_group
@@ -77,6 +78,7 @@ class TableModule(VisitedModule):
     _directory: str | None = None  # for pickles that lack it
     _distributed: str | None = None  # likewise
     _zeros = False  # likewise
+    _if_scaled = staticmethod(scaling.refuse)
 
     def __init__(self, features: Features, device: Device, options: Options) -> None:
         super().__init__()
@@ -117,7 +119,7 @@ class TableModule(VisitedModule):
             if self._owns_store:
                 self.store.close(commit=False)
             raise
-        self._trainer = Trainer(self._groups, optimizer, self.fused) if optimizer else None
+        self._trainer = optimizer and Trainer(self._groups, optimizer, self.fused, self._if_scaled)
         for index, anchor in enumerate(self._trainer.anchors if self._trainer else ()):
             self.register_parameter(f"anchor_{index}", anchor)
         if self._distributed == replicas.REPLICATED and not self.store.read_only:

@@ -45,6 +45,7 @@ def is_plain(module: TorchModule) -> bool:
         for way in ("forward", "backward")
         for when in ("", "_pre")
     ]
+    hooks += [module._load_state_dict_pre_hooks]  # these may hold a weak reference to it
     exact = type(module) in (nn.Embedding, nn.EmbeddingBag)
     return exact and not any(hooks) and "forward" not in vars(module)
 

@@ -102,7 +102,8 @@ class Replica:
     """The part of a writable module with `distributed="replicated"` that deals with other ranks.
 
     Its tables become those of rank 0 when it is made, or at its first lookup if there was no
-    process group until then, and again whenever DistributedDataParallel wraps it.
+    process group until then, and again whenever DistributedDataParallel wraps it. If nothing has
+    wrapped it by its first step, they do so then, since a constructor may have written rows.
     """
 
     def __init__(self, store: Store, names: Sequence[str], trainer: Trainer | None) -> None:
@@ -113,12 +114,17 @@ class Replica:
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
         if trainer:
             trainer.join(TEAM)
+            trainer.first_step = self._align_unless_wrapped
         if several_ranks():
             self._align()
 
     def _align(self) -> None:
         copies.align(self._store, self._names)
         self._aligned, self._unloaded = True, None
+
+    def _align_unless_wrapped(self) -> None:
+        if self._wrapper is None:
+            self._align()
 
     def _wrapped_by(self) -> DistributedDataParallel | None:
         return self._wrapper() if self._wrapper else None

@@ -59,6 +59,7 @@ class Member(Protocol):
     """A module's trainer."""
 
     gradients: Sequence[Gradients]  # by group; there are none once the module is closed
+    first_step: Callable[[], None] | None  # is called on all ranks at once, before that step
 
     def next_step(self) -> dict[str, dict[str, Any]]:
         """Returns, for each table that has a gradient, all else that decides its next step."""
@@ -107,6 +108,10 @@ class Team:
                     f"{first}, and rank {rank} has {theirs}; all ranks must load the same "
                     "checkpoint, follow the same schedule, and clip and scale alike"
                 )
+        for each in stepping:
+            if prepare := each.first_step:
+                each.first_step = None
+                prepare()
 
     @eager
     def _meet(self, stepping: Sequence[Member] | None) -> list[_Status]:

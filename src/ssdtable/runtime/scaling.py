@@ -7,23 +7,37 @@ milliseconds, and is for a module's first pass alone.
 
 import gc
 import sys
+import warnings
 from collections.abc import Iterator
 from traceback import walk_stack
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from ssdtable.errors import UnsupportedError
+from ssdtable.errors import SsdtableWarning, UnsupportedError
 
 _LAST_OPERATIONS = 3  # a scaled loss may still be divided or summed
 
 
-def check_not_scaled() -> None:
-    if any(map(_ends_in_a_product, _losses())) and _has_a_scaler_in_use():
-        raise UnsupportedError(
-            "fused=True updates rows during backward(), before a GradScaler can unscale their "
-            "gradient or skip the step; drop fused=True, or train in bfloat16 without a scaler"
-        )
+def is_scaled() -> bool:
+    return any(map(_ends_in_a_product, _losses())) and _has_a_scaler_in_use()
+
+
+def refuse() -> None:
+    raise UnsupportedError(
+        "fused=True updates rows during backward(), before a GradScaler can unscale their "
+        "gradient or skip the step; drop fused=True, or train in bfloat16 without a scaler"
+    )
+
+
+def warn() -> None:
+    warnings.warn(
+        "these tables are updated during backward(), as FBGEMM's and TorchRec's fused tables are, "
+        "so they take the gradient that the GradScaler has scaled, and skip no step if it "
+        "overflows; train in bfloat16 without a scaler, or use an optimizer that is not fused",
+        SsdtableWarning,
+        stacklevel=1,
+    )
 
 
 def _losses() -> Iterator[Tensor]:

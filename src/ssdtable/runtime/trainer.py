@@ -30,7 +30,10 @@ _PASSES_BEFORE_WARNING = 33
 
 
 class Trainer:
-    def __init__(self, groups: Groups, optimizer: Optimizer, fused: bool) -> None:
+    def __init__(
+        self, groups: Groups, optimizer: Optimizer, fused: bool, if_scaled: Callable[[], None]
+    ) -> None:
+        """`if_scaled` is called if a GradScaler has scaled the first fused backward pass."""
         self._groups = groups
         self._fused = fused
         self._names = groups.names
@@ -45,9 +48,10 @@ class Trainer:
             for group in groups.all
         ]
         self.team: Team | None = None
+        self.first_step: Callable[[], None] | None = None  # see `replication.Member`
         self._watching = not fused
         self._checkpointed = False
-        self._may_be_scaled = fused
+        self._may_be_scaled, self._if_scaled = fused, if_scaled
         self._passes = self._discards = 0
         self._warned: set[int] = set()  # the tables whose non-finite updates have had a warning
 
@@ -96,9 +100,9 @@ class Trainer:
         groups = self._groups
         groups.check(write=True)
         if self._fused:
-            if self._may_be_scaled:
-                scaling.check_not_scaled()
-                self._may_be_scaled = False
+            if self._may_be_scaled and scaling.is_scaled():
+                self._if_scaled()
+            self._may_be_scaled = False
 
             def share_of(kept: Tensor) -> ModuleShare:
                 return self._share(partial(self._terms, plan, kept, trainable))

@@ -130,6 +130,16 @@ def _narrow(input: Tensor, dim: int, start: int, length: int) -> Any:
     return input[start : start + length]
 
 
+def _contiguous(input: Weight, **named: Any) -> Any:
+    """Copies a slice that has gaps, as torch does, so that changing the result changes no row."""
+    view = input.seen
+    if not (view.cut and input.is_small):
+        return NotImplemented
+    strides = view.spans[ROWS].step * input.part.dim, view.spans[COLUMNS].step
+    like = torch.empty_strided(view.shape, [strides[axis] for axis in view.axes], device="meta")
+    return input if like.is_contiguous() else input.in_memory("contiguous").contiguous()
+
+
 def _in_chunks(
     name: str, weight: Weight, others: list[Any], dim: int, product: Callable[..., Tensor]
 ) -> Any:
@@ -189,6 +199,7 @@ OWN: dict[Any, Callable[..., Any]] = {
     Tensor.T.__get__: _transposed,  # type: ignore[attr-defined]
     Tensor.mT.__get__: _transposed,  # type: ignore[attr-defined]
     Tensor.view: _reshape,
+    Tensor.contiguous: _contiguous,
     Tensor.__matmul__: partial(_product, torch.matmul),
     **_both("t", _transposed),
     **_both("transpose", _transpose),

@@ -20,7 +20,7 @@ from ssdtable._eager import eager
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidValueError, NoWeightError
 from ssdtable.nn.lookups import GivenRules
-from ssdtable.nn.weight import functions, views, writing
+from ssdtable.nn.weight import aliases, functions, views, writing
 from ssdtable.nn.weight.owner import Owner
 from ssdtable.nn.weight.views import COLUMNS, ROWS, View
 from ssdtable.nn.window import Window
@@ -246,12 +246,14 @@ class Weight(Window):
             all_rows = len(parts) > 1 and narrowed.spans[ROWS] == view.spans[ROWS]
             return type(self)(self.owner, narrowed._replace(cut=view.cut) if all_rows else narrowed)
         if view.axes != (ROWS, COLUMNS) or not views.picks_rows(parts[0]):
-            return self.in_memory("this indexing")[index]
+            values = self.in_memory("this indexing")
+            return aliases.marked(values[index], [values])  # type: ignore[no-any-return]
         rows = self.rows_at(view.ids(parts[0]))
         if len(parts) == 1:
             return rows
         places = torch.arange(rows.shape[:-1].numel(), device=rows.device).view(rows.shape[:-1])
-        return rows.flatten(0, -2)[(places, *parts[1:])]
+        others = (each.to(rows.device) if isinstance(each, Tensor) else each for each in parts[1:])
+        return rows.flatten(0, -2)[(places, *others)]
 
     @eager
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -363,7 +365,7 @@ def _on_copies(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if values._version != version:
             weight.copy_(values)
             result = weight if result is values else result
-    return result
+    return aliases.marked(result, [values for _, values, _ in copies])
 
 
 def _refuse_gradient(gradient: Tensor) -> NoReturn:

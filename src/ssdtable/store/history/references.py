@@ -1,12 +1,16 @@
 """A few bytes that name some tables' state, for a checkpoint to hold in place of their rows."""
 
+import inspect
 import json
 import secrets
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from traceback import walk_stack
+from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from ssdtable.errors import (
@@ -29,6 +33,7 @@ from ssdtable.store.workspace import Workspace
 # torch's distributed checkpoint loads into a tensor that must have the saved one's size. So the
 # size of a reference depends only on its number of tables, unless its path or names are very long.
 _BYTES, _BYTES_FOR_A_TABLE = 2048, 256
+_DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint"
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,8 @@ class Request(NamedTuple):
 def refer_to(space: Workspace, names: Sequence[str]) -> Reference:
     """Commits and takes a snapshot, unless the newest one has the store as it is.
 
-    The new snapshot is beside the `keep_snapshots` newest, and takes the place of none until the
-    next. Its checkpoint has yet to be saved, or may only be the room to load an older one into.
+    torch's distributed checkpoint loads into a fresh reference, whose snapshot must not push out
+    the one to be loaded. Where that may be about to happen, one more than `keep_snapshots` is kept.
     """
     settings = space.settings
     with space.transaction():
@@ -90,8 +95,8 @@ def refer_to(space: Workspace, names: Sequence[str]) -> Reference:
             snapshot = f"state-{space.head.number + 1:06d}-{secrets.token_hex(2)}"
             with storage_errors():
                 space.snapshots.add(snapshot, space.commit())
-                if settings.keep_snapshots:
-                    space.snapshots.keep_newest(settings.keep_snapshots + 1)
+                if count := settings.keep_snapshots:
+                    space.snapshots.keep_newest(count + _may_be_loaded_into())
         elif space.catalog.changed and not settings.read_only:
             space.commit()
         revisions = {name: space.catalog[name].revision for name in names}
@@ -103,6 +108,27 @@ def refer_to(space: Workspace, names: Sequence[str]) -> Reference:
             stacklevel=1,
         )
     return Reference(str(space.folder.root), snapshot, revisions)
+
+
+def _may_be_loaded_into() -> bool:
+    """Returns whether torch's distributed checkpoint is in use, by a caller or by a job of ranks.
+
+    It is often given a state_dict that was made a moment before, and so is no caller itself.
+    """
+    if _DISTRIBUTED_CHECKPOINT not in sys.modules:
+        return False
+    if sys.modules["torch.distributed"].is_initialized():
+        return True
+    for frame, _ in walk_stack(inspect.currentframe()):
+        imported = (
+            each.__name__ if type(each) is ModuleType else each.__module__
+            for each in (*frame.f_globals.values(), *frame.f_locals.values())
+            if type(each) in (ModuleType, FunctionType)
+        )
+        spelled_out = {"distributed", "checkpoint"} <= set(frame.f_code.co_names)
+        if spelled_out or any(str(name).startswith(_DISTRIBUTED_CHECKPOINT) for name in imported):
+            return True
+    return False
 
 
 def _current_snapshot(space: Workspace) -> str | None:
