@@ -194,8 +194,7 @@ def test_fused_tables_apply_a_scaled_gradient_as_fbgemms_do_and_warn_once():
     with ssdtable.EmbeddingTables([Table("t", 9, 4)], optimizer=SGD(1), fused=True) as tables:
         before, scaler = tables.read("t", [1]), torch.amp.GradScaler("cpu", init_scale=4)
         batch = torch.tensor([1]), torch.tensor([0, 1])
-        with pytest.warns(SsdtableWarning, match="GradScaler") as caught:
-            for _ in range(2):
-                scaler.scale(tables(*batch).sum().cpu()).backward()
-        assert len(caught) == 1
+        with pytest.warns(SsdtableWarning, match="GradScaler"):
+            scaler.scale(tables(*batch).sum().cpu()).backward()
+        scaler.scale(tables(*batch).sum().cpu()).backward()  # a second warning would be an error
         torch.testing.assert_close(tables.read("t", [1]), before - 8)

@@ -119,7 +119,9 @@ class TableModule(VisitedModule):
             if self._owns_store:
                 self.store.close(commit=False)
             raise
-        self._trainer = optimizer and Trainer(self._groups, optimizer, self.fused, self._if_scaled)
+        self._trainer = (
+            Trainer(self._groups, optimizer, self.fused, self._if_scaled) if optimizer else None
+        )
         for index, anchor in enumerate(self._trainer.anchors if self._trainer else ()):
             self.register_parameter(f"anchor_{index}", anchor)
         if self._distributed == replicas.REPLICATED and not self.store.read_only:

@@ -18,7 +18,7 @@ from ssdtable.errors import NoWeightError
 class Alias(Tensor):
     @classmethod
     @eager
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -41,7 +41,7 @@ def marked(result: Any, copies: Sequence[Tensor]) -> Any:
     torch itself refuses to change a view of a weight while that view requires a gradient.
     """
     for each in tree_leaves(result):
-        if type(each) is Tensor and not each.requires_grad:
-            if any(torch._C._is_alias_of(each, copy) for copy in copies):
-                each.__class__ = Alias
+        plain = type(each) is Tensor and not each.requires_grad
+        if plain and any(torch._C._is_alias_of(each, copy) for copy in copies):  # type: ignore[attr-defined]
+            each.__class__ = Alias
     return result
