@@ -56,4 +56,5 @@ def test_kills(path, engine, stress):
     history.check(path, engine, {current}, read_only=False)
     assert verify(path, engine).whole
     assert len(list((path / "commits").iterdir())) == 1
-    assert {entry.name for entry in path.iterdir() if entry.is_dir()} <= {"commits", "snapshots"}
+    folders = {entry.name for entry in path.iterdir() if entry.is_dir()}
+    assert folders <= {"commits", "journal", "snapshots"}

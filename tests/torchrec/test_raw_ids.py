@@ -255,8 +255,6 @@ def variable_batches(path):
     """Each feature has its own number of bags, and only the second has raw ids."""
     kind, keys = torchrec.EmbeddingBagConfig, ["s", "t"]
     tables = [virtual(kind, "s", rows=9, use_virtual_table=False), virtual(kind, "t")]
-    bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
-    model = plugin.shard(torch.nn.Sequential(bags), path, tables=keys, sharding="row_wise")
     inverse = keys, torch.tensor([[0, 0], [0, 1]])
     ragged = torchrec.KeyedJaggedTensor(
         keys, torch.tensor([3, 4, -1, 2**62]), lengths=torch.tensor([2, 1, 1]),
@@ -265,8 +263,14 @@ def variable_batches(path):
     even = torchrec.KeyedJaggedTensor(
         keys, torch.tensor([3, 4, 3, 4, -1, 2**62]), lengths=torch.tensor([2, 2, 1, 1])
     )
-    torch.testing.assert_close(*(model(each.to(r.device())).values() for each in (ragged, even)))
-    plugin.close(model, commit=False)
+    results = []
+    for name, batch in (("ragged", ragged), ("even", even)):  # TorchRec's modules take one kind
+        bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+        model = torch.nn.Sequential(bags)
+        model = plugin.shard(model, path / name, tables=keys, sharding="row_wise", seed=0)
+        results.append(model(batch.to(r.device())).values())
+        plugin.close(model, commit=False)
+    torch.testing.assert_close(*results)
 
 
 def at_one_rank(folder):

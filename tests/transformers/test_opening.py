@@ -218,9 +218,10 @@ def test_a_name_on_the_hub_is_found_in_its_cache(saved, tmp_path, path):
 def test_a_table_that_transformers_rearranges_is_refused(saved, path, monkeypatch):
     rule = WeightConverter(*["embed_tokens_per_layer.weight"] * 2, [Transpose(0, 1)])
     rules = {"gemma4_text": [rule], "legacy": []}
+    folder = saved("gemma4")  # other tests share it, so it must not be saved under this rule
     monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", rules.get)
     with pytest.raises(errors.UnsupportedError, match=rf'Transpose.*exclude=\["{GEMMA}"\]'):
-        opened(saved("gemma4"), path)
+        opened(folder, path)
 
 
 def test_a_checkpoint_of_pickles_is_refused(tmp_path, path):
