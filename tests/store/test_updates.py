@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -104,8 +105,8 @@ class History:
         self.open()
 
     def start_over(self):
-        rows = upkeep.InitialRows(Constant(self.random.random()), 0, None)
-        upkeep.start_over(self.store, "a", rows)
+        table = replace(self.store.tables["a"], init=Constant(self.random.random()), zero_id=None)
+        upkeep.start_over(self.store, table, 0)
 
     def reset_state(self):
         upkeep.reset_state(self.store, ["a"])

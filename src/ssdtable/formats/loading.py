@@ -15,7 +15,7 @@ from ssdtable.formats import reading, safetensors
 from ssdtable.formats.reading import Input
 from ssdtable.formats.repeats import Repeats
 from ssdtable.formats.source import NO_COLUMN, Choices, Chunk, Labels, Source
-from ssdtable.store import arrays, transfers
+from ssdtable.store import arrays, transfers, upkeep
 from ssdtable.store.arrays import BadRowError, Bytes, Ids
 from ssdtable.store.files import storage_errors
 from ssdtable.store.inspection import find_table, has_stored
@@ -175,7 +175,9 @@ def _load_in_place(
             table = replace(table, dtype=dtype or old.dtype)
             check_same_shape(old, replace(table, rows=old.rows), f"the store at {store.path}")
             table = replace(old, rows=table.rows, init=init, shard=None)
-        transfers.start_again(store, table)
+            upkeep.start_over(store, table)
+        else:
+            store.add_table(table)
         store.commit()
     return Loaded(table, init.shape[0], 0, given.note, given.left_out)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,7 @@ from ssdtable.errors import InvalidTypeError
 from ssdtable.nn.embedding import Embedding
 from ssdtable.nn.weight.tensor import Weight
 from ssdtable.store import transfers, upkeep
-from ssdtable.store.inspection import has_stored
+from ssdtable.store.inspection import has_stored, key_of, table_of
 from ssdtable.store.store import Store
 from ssdtable.store.table import DTYPES, MAX_DIM
 
@@ -132,7 +133,9 @@ def _is_for_an_embedding() -> bool:
 def take_over(draft: Draft, store: Store, name: str) -> None:
     """Gives a table the draft's rows, and no others."""
     scratch, theirs = draft.part.store, draft.part.table
-    upkeep.start_over(store, name, upkeep.initial_rows(scratch, theirs))
+    drawn = table_of(scratch, theirs)
+    table = replace(table_of(store, name), init=drawn.init, zero_id=drawn.zero_id)
+    upkeep.start_over(store, table, key_of(scratch, theirs))
     if has_stored(scratch, theirs):
         store.bulk_load(name, transfers.chunks(scratch, theirs, dense=False))
 

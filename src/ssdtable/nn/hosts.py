@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -55,28 +54,6 @@ def check_spares_the_tables(model: nn.Module, folder: PathLike) -> None:
                     f'table "{table.name}" is read from {min(taken)}, which saving to {folder} '
                     "could replace; save to another folder"
                 )
-
-
-@contextmanager
-def without_tables(model: nn.Module) -> Iterator[None]:
-    """Keeps the tables out of `state_dict()`, which then neither commits nor takes a snapshot."""
-    tables = tables_of(model).values()
-    try:
-        for table in tables:
-            vars(table)["_save_to_state_dict"] = partial(_save_all_but_rows, table)
-        yield
-    finally:
-        for table in tables:
-            vars(table).pop("_save_to_state_dict", None)
-
-
-def _save_all_but_rows(table: TableModule, state: dict[str, Any], prefix: str, keep: bool) -> None:
-    """A subclass may have parameters and buffers of its own."""
-    nn.Module._save_to_state_dict(table, state, prefix, keep)
-    dense = set(dense_parameters(table))
-    for name, parameter in table.named_parameters():
-        if parameter not in dense:
-            del state[prefix + name]
 
 
 @contextmanager

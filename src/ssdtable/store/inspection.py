@@ -60,7 +60,12 @@ def has_tokens(store: Store, name: str) -> bool:
 
 
 def has_seed(store: Store, name: str, seed: int) -> bool:
-    return workspace_of(store).catalog[name].key == stream_key(seed, name)
+    return key_of(store, name) == stream_key(seed, name)
+
+
+def key_of(store: Store, name: str) -> int:
+    """Returns the key that seeds a table's initial rows."""
+    return workspace_of(store).catalog[name].key
 
 
 def step_of(store: Store, name: str) -> int:

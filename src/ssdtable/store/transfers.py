@@ -63,17 +63,6 @@ def loading(
         yield Loader(staging, target, bounds, budget, expected)
 
 
-def start_again(store: Store, table: Table) -> None:
-    """Adds the table, or puts it in the place of the one of its name, whose rows are discarded."""
-    space = workspace_of(store)
-    with exclusive(store, write=True):
-        if not space.catalog.get(table.name):
-            store.add_table(table)
-            return
-        with staged(space) as staging:
-            staging.finish([staging.target(table.name, overwrite=True)._replace(table=table)])
-
-
 def chunks(store: Store, name: str, *, dense: bool) -> Iterator[tuple[Ids, Floats]]:
     """Yields a table's stored rows and those in its files or, if `dense`, all of a bounded one."""
     return known.chunks(workspace_of(store), name, _CHUNK_BYTES, dense=dense)

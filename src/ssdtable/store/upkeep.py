@@ -3,18 +3,16 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ssdtable.store import files
 from ssdtable.store.engines import compaction
 from ssdtable.store.history.folder import Folder
 from ssdtable.store.history.snapshots import Snapshots
-from ssdtable.store.init import Init
-from ssdtable.store.inspection import has_stored
+from ssdtable.store.manifest import StoredTable
 from ssdtable.store.rows import access
 from ssdtable.store.store import Store, workspace_of
+from ssdtable.store.table import Table
 
 
 def take_back(store: Store) -> None:
@@ -58,32 +56,24 @@ def reset_state(store: Store, names: list[str]) -> None:
                 space.catalog.put(space.catalog[name].without_state())
 
 
-class InitialRows(NamedTuple):
-    """All that decides the rows of a table that were never written."""
+def start_over(store: Store, table: Table, key: int | None = None) -> None:
+    """Puts `table` in the place of the one of its name, and discards all that was stored for that.
 
-    init: Init
-    key: int
-    zero_id: int | None
-
-
-def initial_rows(store: Store, name: str) -> InitialRows:
-    stored = workspace_of(store).catalog[name]
-    return InitialRows(stored.table.init, stored.key, stored.table.zero_id)
-
-
-def start_over(store: Store, name: str, rows: InitialRows) -> None:
-    """Discards a table's stored rows and optimizer state, and gives it other initial rows."""
-    space = workspace_of(store)
-    with space.transactions.job(write=True):
-        table = replace(space.catalog[name].table, init=rows.init, zero_id=rows.zero_id)
-        if has_stored(store, name):
-            store.bulk_load(name, [], overwrite=True)
-        with space.transaction(write=True), space.changing():
+    `key` seeds its initial rows. By default it is the old table's.
+    """
+    space, name = workspace_of(store), table.name
+    with space.transaction(write=True):
+        old, catalog = space.catalog[name], space.catalog
+        has_keys = access.first_stored(space, old) is not None or len(old.numbers) > 1
+        space.flush([name], pausing=False)
+        with space.changing():
             for cache in space.caches.holding([name]):
                 cache.settle()
             space.caches.forget([name])
-            stored = space.catalog[name].without_state()
-            space.catalog.put(stored._replace(table=table, key=rows.key, former_files=None))
+            catalog.put(StoredTable(table, catalog.take_numbers(), old.key if key is None else key))
+            ranges = space.storage.discard(old.numbers if has_keys else ())
+        if ranges:
+            compaction.compact(space.storage.engine, ranges, space.pause)
 
 
 def settle(store: Store) -> None:

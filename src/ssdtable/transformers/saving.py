@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ssdtable.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from ssdtable.nn import dense_parameters, hosts
+from ssdtable.nn import dense_parameters, hosts, state
 from ssdtable.nn.single_table import SingleTable
 from ssdtable.store import files
 from ssdtable.store.files import PathLike
@@ -55,7 +55,7 @@ def save_pretrained(
         files.check_free_space(target, needed, "save to another disk")
         with tempfile.TemporaryDirectory(prefix=".ssdtable-", dir=target) as scratch:
             draft = Path(scratch)
-            with hosts.without_tables(model):
+            with state.without_references():
                 type(model).save_pretrained(
                     model,
                     draft,

@@ -1,6 +1,7 @@
 """Streams rows into a safetensors file, whose library can only write tensors that are in memory."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,9 @@ import torch
 from ssdtable._sizes import MIB
 from ssdtable.nn.single_table import SingleTable
 from ssdtable.store import transfers
+from ssdtable.store.tensors.headers import SAFETENSORS_CODES
 
 CHUNK_BYTES = 16 * MIB  # of float32 rows
-
-_CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 class Piece(NamedTuple):
@@ -35,11 +35,13 @@ class Piece(NamedTuple):
 def write_shard(path: Path, pieces: Mapping[str, Piece]) -> None:
     # As in safetensors' own files, wider dtypes come first, so that every tensor is aligned.
     ordered = sorted(pieces.items(), key=lambda item: -item[1].dtype.itemsize)
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    # A store knows a file by its header and a few blocks, which light training may not change.
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", "id": secrets.token_hex(16)}}
     end = 0
     for name, piece in ordered:
         span = [end, end := end + piece.nbytes]
-        entries[name] = {"dtype": _CODES[piece.dtype], "shape": piece.shape, "data_offsets": span}
+        code = SAFETENSORS_CODES[str(piece.dtype).removeprefix("torch.")]
+        entries[name] = {"dtype": code, "shape": piece.shape, "data_offsets": span}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("xb") as file:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -62,12 +63,12 @@ class Owner(NamedTuple):
         """Gives the table new initial rows, and no stored ones."""
         self.check_may_replace(operation, if_trained=False)
         store, name = self.part.store, self.part.table
-        key = upkeep.initial_rows(store, name).key
+        key = None
         if generator is not None or not self.replacing.seeded:
             device = "cpu" if generator is None else generator.device
             seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
             key = stream_key(seed, name)
-        upkeep.start_over(store, name, upkeep.InitialRows(init, key, zero_id))
+        upkeep.start_over(store, replace(self.table, init=init, zero_id=zero_id), key)
 
     def read(self, ids: Tensor) -> Tensor:
         """Returns float32 rows on the CPU."""
