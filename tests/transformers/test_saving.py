@@ -56,6 +56,19 @@ def test_a_trained_model_replaces_a_checkpoint_and_loads_in_stock(kind, keywords
     ssdtable.store_of(model).close()
 
 
+def test_a_lightly_trained_copy_is_not_taken_for_the_original(tmp_path, path):
+    """The row that changes lies between the blocks that the store samples."""
+    model = models.random_model("gemma4", vocab_size_per_layer_input=2**14)
+    ssdtable.offload(model, tmp_path / "first", min_bytes=models.MIN_BYTES, optimizer=None)
+    save_pretrained(model, tmp_path / "original")
+    model = opened(tmp_path / "original", path)
+    with ssdtable.store_of(model):
+        models.table_of(model).write([40], torch.ones(1, 64))
+        save_pretrained(model, tmp_path / "tuned")
+    with pytest.raises(errors.InitFileError, match=r"tuned/.* has other contents"):
+        opened(tmp_path / "tuned", path)
+
+
 def test_a_model_that_was_offloaded_and_cast_is_saved_too(tmp_path, path):
     model = ssdtable.offload(models.random_model("qwen4_exp"), path, optimizer=SGD())
     save_pretrained(model.to(torch.bfloat16), tmp_path / "ours")

@@ -147,8 +147,46 @@ def test_a_checkpoint_without_the_tables_state_is_an_error(saved, tmp_path, path
         trainer(model, run).train(run / "checkpoint-2")
     with pytest.warns(errors.SsdtableWarning, match=r"ssdtable\.transformers\.Trainer"):
         trainer(model, tmp_path / "stock", transformers.Trainer, max_steps=2).train()
-    with pytest.raises(errors.NotFoundError, match=r"checkpoint-2 has no ssdtable\.pt"):
+    with pytest.raises(errors.NotFoundError, match=r"no ssdtable\.pt in .*checkpoint-2"):
         trainer(model, run).train(tmp_path / "stock/checkpoint-2")
+
+
+@pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
+def test_a_run_with_a_frozen_table_resumes_without_its_store(adapt, saved, tmp_path, path):
+    first, second = (adapt(opened(saved("gemma4"), each)) for each in (None, path))
+    for model, checkpoint in ((first, None), (second, tmp_path / "run/checkpoint-2")):
+        trainer(model, tmp_path / "run").train(checkpoint)
+        assert ssdtable.store_of(model).snapshots == []
+    assert all_same(state_of(first), state_of(second))
+    with ssdtable.store_of(second):
+        table_of(second).write([1], torch.ones(1, 64))
+        with pytest.raises(errors.InvalidValueError, match="as it was in its files.*new path"):
+            trainer(second, tmp_path / "run").train(True)
+
+
+def test_a_checkpoints_adapters_open_with_its_rows_or_with_a_warning(saved, tmp_path, path):
+    """Anchors reorder the modules, so the two tables come in another order when they are frozen."""
+    model = with_lora(opened(saved("qwen4_exp"), path, min_bytes=0, optimizer=SGD(lr=1)))
+    trainer(model, run := tmp_path / "run", max_steps=2, save_steps=1).train()
+    expected = logits(model)
+    ssdtable.store_of(model).close()
+    with pytest.warns(errors.SsdtableWarning, match="saved with other rows.*leave path out"):
+        opened(run / "checkpoint-1", path, min_bytes=0)
+    with pytest.raises(errors.InvalidValueError, match="has the tables.*min_bytes") as kept:
+        opened(run / "checkpoint-2", tmp_path / "new")
+    for each in (path, None, tmp_path / "new"):
+        assert same(logits(opened(run / "checkpoint-2", each, min_bytes=0)), expected)
+    del kept  # its traceback had the model, which must not have kept the store locked
+
+
+def test_a_trainer_leaves_the_tables_rate_and_snapshots_as_it_found_them(saved, tmp_path, path):
+    model = with_lora(opened(saved("gemma4"), path, optimizer=(ours := SGD(lr=1))))
+    before = [dict(group) for group in ours.param_groups]
+    (each := trainer(model, tmp_path, max_steps=1, save_strategy="no")).train()
+    assert ours.param_groups == before
+    with pytest.warns(errors.SsdtableWarning, match="adapters alone"):
+        each.save_model(tmp_path / "out")
+    assert ssdtable.store_of(model).snapshots == []
 
 
 def record_lookups(model, monkeypatch):

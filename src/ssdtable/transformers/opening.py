@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ssdtable.optim import Optimizer
 from ssdtable.store import FromFiles, Store
 from ssdtable.store.files import PathLike
 from ssdtable.store.inspection import has_stored
+from ssdtable.transformers import snapshots
 from ssdtable.transformers.classes import concrete_class
 from ssdtable.transformers.loading import LeftOut, embeddings, load_without_tables, unsupported
 
@@ -65,14 +67,29 @@ def from_pretrained(
     others = embeddings(model).keys() - inits.keys()
     # With a seed, opening draws nothing from torch's generator, as transformers' does not.
     offload(model, path, exclude=others, reopen=True, init=inits, seed=0, **options)
-    if refused := inits.keys() - hosts.tables_of(model).keys():
-        raise unsupported(min(refused), "offload cannot move it, as its warning says")
-    for name, device in devices.items():
-        if (table := model.get_submodule(name)).device != device:
-            table.to(device)
-    if options.get("store") is None:
-        _warn_of_unused_rows(store_of(model), inits.keys())
+    owns_store = options.get("store") is None
+    try:
+        _place(model, devices)
+        if owns_store:
+            _warn_of_unused_rows(store_of(model), inits.keys())
+        snapshots.follow(model, Path(name_or_folder, keywords.get("subfolder") or ""))
+    except BaseException:
+        for table in hosts.tables_of(model).values():
+            table.close(commit=False)
+            if owns_store:
+                table.store.close(commit=False)
+        raise
     return loaded
+
+
+def _place(model: nn.Module, devices: Mapping[str, torch.device]) -> None:
+    """Moves each table's cache to the device that transformers chose for the table."""
+    tables = hosts.tables_of(model)
+    for name, device in devices.items():
+        if name not in tables:
+            raise unsupported(name, "offload cannot move it, as its warning says")
+        if tables[name].device != device:
+            tables[name].to(device)
 
 
 def _warn_of_unused_rows(store: Store, opened: Collection[str]) -> None:

@@ -1,8 +1,8 @@
 """transformers' Trainer, for a model with tables on SSD."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from ssdtable import _core
 from ssdtable._arguments import integer
 from ssdtable.errors import InvalidTypeError, SsdtableWarning
 from ssdtable.nn import hosts, lookahead
-from ssdtable.optim import combine
+from ssdtable.nn.state import without_references
+from ssdtable.optim import Optimizer, combine
 from ssdtable.transformers import snapshots
 from ssdtable.transformers.foresight import Foresight
 from ssdtable.transformers.saving import save_pretrained
@@ -59,15 +60,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             resumed = get_last_checkpoint(self.args.output_dir)
         self._run.resumed = Path(resumed) if resumed else None
         if self._run.resumed:
-            snapshots.check_has_the_tables(self.model, self._run.resumed)
+            snapshots.check_can_restore(self.model, self._run.resumed)
         try:
-            return super().train(resume_from_checkpoint, *arguments, **keywords)
+            with _keeping_rates(_optimizers_of(self.model)):
+                return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
             self._run.stop_looking_ahead()
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        tables = hosts.tables_of(self.model).values()
-        ours = dict.fromkeys(table.optimizer for table in tables if table.optimizer)
+        ours = _optimizers_of(self.model)
         given = super().create_optimizer(*([] if model is None else [model]))
         if self._has_adapters():
             for anchor in (a for each in ours for g in each.param_groups for a in g["params"]):
@@ -86,18 +87,46 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().training_step(model, inputs, *others, **named)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        saving: AbstractContextManager[None]
-        if _internal_call and output_dir is not None and hosts.tables_of(self.model):
-            if self.args.should_save:
-                self._run.snapshots.take(self.model, Path(output_dir))
-            saving = hosts.saving_with(_save_checkpoint)
-        else:
-            saving = nullcontext() if self._has_adapters() else hosts.saving_with(_save_whole)
-        with saving:
+        with ExitStack() as saving:
+            if adapters := self._has_adapters():  # or PEFT's state_dict() would take a snapshot
+                saving.enter_context(without_references())
+            if _internal_call and output_dir is not None and hosts.tables_of(self.model):
+                if self.args.should_save:
+                    self._run.snapshots.take(self.model, Path(output_dir))
+                if not snapshots.have_state(self.model):
+                    saving.enter_context(without_references())
+                saving.enter_context(hosts.saving_with(_save_checkpoint))
+            elif not adapters:
+                saving.enter_context(hosts.saving_with(_save_whole))
             super().save_model(output_dir, _internal_call)
 
     def _has_adapters(self) -> bool:
         return hosts.saves_adapters(self.accelerator.unwrap_model(self.model))
+
+
+def _optimizers_of(model: nn.Module) -> list[Optimizer]:
+    tables = hosts.tables_of(model).values()
+    return list(dict.fromkeys(table.optimizer for table in tables if table.optimizer))
+
+
+@contextmanager
+def _keeping_rates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """A table's optimizer outlives the Trainer, whose schedule would leave it at a rate of 0.
+
+    One that a scheduler has already marked follows that scheduler, and is left to it.
+    """
+    rates = {
+        each: [group["lr"] for group in each.param_groups]
+        for each in optimizers
+        if "initial_lr" not in each.param_groups[0]
+    }
+    try:
+        yield
+    finally:
+        for optimizer, before in rates.items():
+            for group, rate in zip(optimizer.param_groups, before, strict=False):
+                group["lr"] = rate
+                group.pop("initial_lr", None)
 
 
 def _save_checkpoint(model: PreTrainedModel, folder: str, **named: Any) -> None:
