@@ -47,7 +47,8 @@ def test_compact_drops_outdated_rows_and_info_shows_what_a_snapshot_holds(cli, p
 
 def test_compact_expires_rows_and_export_lists_them(cli, path, tmp_path):
     cli("snapshot", path, "create", "new")
-    assert "Expired 0 rows" in cli("compact", path, "--older-than", "1d")
+    assert "Expired 0 rows" in cli("compact", path, "--older-than", "1d", "--table", "t")
+    assert 'never trained needs --table: "t"' in cli("compact", path, "--max-rows", 1)
     assert "--older-than is '30'" in cli("compact", path, "--older-than", 30, status=1)
     assert "--max-rows is 0" in cli("compact", path, "--max-rows", 0, status=1)
     assert "add --expire-after" in cli("compact", path, "--table", "t", status=1)
@@ -58,7 +59,7 @@ def test_compact_expires_rows_and_export_lists_them(cli, path, tmp_path):
     cli(*export, "new")
     expected = {"id": [4998, 4999], "vector": [None, None], "deleted": [True, True]}
     assert pq.read_table(tmp_path / "changes.parquet").to_pydict() == expected
-    assert "Expired 4,998 rows" in cli("compact", path, "--older-than", "0.001s")
+    assert "Expired 4,998 rows" in cli("compact", path, "--older-than", "0.001s", "--table", "t")
 
 
 def test_verify_names_the_damage_and_the_whole_snapshots(cli, capsys, path):

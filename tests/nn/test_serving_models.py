@@ -141,8 +141,11 @@ def test_weights_that_do_not_fit_leave_the_server_as_it_was(both, tmp_path):
     store.publish(tmp_path / "tables")
     with Store.open(tmp_path / "tables") as tables, pytest.raises(NotFoundError, match="no dense"):
         ssdtable.refresh(Model(tables))
-    with pytest.raises(StateError, match="open for training"):
-        ssdtable.refresh(trainer)
+    store.snapshot("s")
+    with Store.open(store.path, True, snapshot="s") as snapshot:
+        for model in (trainer, Model(snapshot)):
+            with pytest.raises(StateError, match="is for training"):
+                ssdtable.refresh(model)
 
 
 def test_a_pin_delays_a_refresh_and_no_other_caller(both):

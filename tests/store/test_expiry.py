@@ -137,8 +137,23 @@ def test_a_budget_keeps_exactly_the_rows_updated_last(bins, monkeypatch):
 def test_a_budget_holds_over_several_chunks_and_for_each_table():
     with Store.create(None, [Table("a", 2500, 1024), Table("b", 9, 1)]) as store:
         store.bulk_init()
+        upkeep.set_step(store, "ab", 1)
         assert store.expire(max_rows=2300) == 200
         assert (stored_ids(store, "a"), len(stored_ids(store, "b"))) == (list(range(2300)), 9)
+
+
+@pytest.mark.parametrize("limit", [{"older_than": "1d"}, {"max_rows": 1}])
+def test_a_table_that_was_never_trained_expires_only_by_name(limit, clock):
+    with trainer() as module:
+        store = module.store
+        store.add_table(Table("pretrained", 3, 2))
+        store.bulk_load("pretrained", np.ones((3, 2)))
+        step(module, [1])
+        store.commit()
+        clock.now += 2 * DAY
+        step(module, [2])
+        assert (store.expire(**limit), stored_ids(store, "pretrained")) == (1, [0, 1, 2])
+        assert store.expire(table="pretrained", **limit) == 3 - limit.get("max_rows", 0)
 
 
 @pytest.mark.parametrize(("max_rows", "kept"), [(4, [2, 3, 4]), (1, [3])])

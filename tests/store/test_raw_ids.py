@@ -43,6 +43,13 @@ def test_every_kind_of_column_gives_the_same_ids(column):
     assert hash_ids(column).tolist() == [hash_ids([word])[0] for word in WORDS]
 
 
+@pytest.mark.parametrize("words", [["a\0b", "a\0c", "\0d", "☃"], [b"a\0b", b"a\0c"], ["a", "☃"]])
+def test_an_array_of_fixed_width_is_hashed_whole_in_either_byte_order(words):
+    array = np.array(words)
+    for each in (array, array.astype(array.dtype.newbyteorder())):
+        assert hash_ids(each).tolist() == hash_ids(words).tolist()
+
+
 def test_the_ids_have_the_shape_of_an_array():
     grid = np.array([["a", "b", "c"], ["d", "e", "f"]])
     assert hash_ids(grid.T).tolist() == hash_ids(list("abcdef")).reshape(2, 3).T.tolist()

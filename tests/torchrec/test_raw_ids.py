@@ -19,7 +19,7 @@ import ssdtable
 from ssdtable import Store, Table, Uniform
 from ssdtable import torchrec as plugin
 from ssdtable.errors import Error, NewerFormatError
-from ssdtable.store import catalog, shards, spread
+from ssdtable.store import catalog, spread
 from ssdtable.store.bulk import assembling
 from ssdtable.store.bulk import expiry as store_expiry
 from ssdtable.store.history.commit import check_format
@@ -170,7 +170,7 @@ def resharded(path, sharding="row_wise"):
     """Small chunks make the copying, and the search for a budget's cut, take several rounds."""
     with (
         mock.patch.object(assembling, "_CHUNK_BYTES", 512),
-        mock.patch.object(shards, "_CHUNK_BYTES", 512),
+        mock.patch.object(store_expiry, "_CHUNK_BYTES", 512),
         mock.patch.multiple(expiry, _MOST_BINS=4, _MOST_IDS=2),
     ):
         model = sharded(path, sharding, admit_after={})  # the checkpoint has its own
@@ -196,7 +196,6 @@ def by_the_clock(path):
     config = virtual(torchrec.EmbeddingBagConfig, "t", configs.TimestampBasedEvictionPolicy())
     with (
         mock.patch.object(catalog, "time", clock),
-        mock.patch.object(shards, "time", clock),
         mock.patch.object(store_expiry, "time", clock),
     ):
         model = one_table(path, config, sharding="table_wise")

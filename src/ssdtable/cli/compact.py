@@ -8,7 +8,7 @@ from ssdtable._durations import parse_duration
 from ssdtable._sizes import format_size
 from ssdtable.cli.display import status_line
 from ssdtable.errors import InvalidValueError
-from ssdtable.store.inspection import disk_bytes
+from ssdtable.store.inspection import disk_bytes, step_of
 from ssdtable.store.store import Store
 
 
@@ -19,6 +19,9 @@ def run(arguments: Namespace) -> int:
         before = format_size(disk_bytes(store))
         if limits:
             print(f"Expired {store.expire(table=arguments.table, **limits):,} rows.")
+            untrained = [f'"{name}"' for name in store.tables if not step_of(store, name)]
+            if untrained and arguments.table is None and limits.keys() != {"steps"}:
+                print(f"A table that was never trained needs --table: {', '.join(untrained)}.")
         store.compact()
         after, snapshots = format_size(disk_bytes(store)), store.snapshots
     print(f"Compacted {before} to {after}.")

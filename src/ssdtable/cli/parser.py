@@ -144,7 +144,7 @@ def _compact(command: ArgumentParser) -> None:
     add("--expire-after", type=int, metavar="N", help="drop rows not updated in the last N steps")
     add("--older-than", metavar="TIME", help="drop rows not updated in this time, such as 30d")
     add("--max-rows", type=int, metavar="N", help="keep each table's N last updated rows")
-    add("--table", metavar="NAME", help="expire the rows of this table alone")
+    add("--table", metavar="NAME", help="expire this table, in place of all trained ones")
 
 
 def _publish(command: ArgumentParser) -> None:

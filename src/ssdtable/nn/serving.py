@@ -16,6 +16,7 @@ from ssdtable.nn import state
 from ssdtable.nn.models import store_of
 from ssdtable.store import Published
 from ssdtable.store.files import PathLike, storage_errors
+from ssdtable.store.inspection import is_published
 from ssdtable.store.store import follow_dense_weights
 
 
@@ -44,10 +45,10 @@ def refresh(model: nn.Module) -> bool:
     Call it once after building the model. From then on, every refresh of the model's store moves
     both at once, between `Store.pinned` blocks. It returns whether anything was new.
     """
-    if not (store := store_of(model)).read_only:
+    if not is_published(store := store_of(model)):
         raise StateError(
-            f"the store at {store.path} is open for training; build the serving model on the "
-            "folder that ssdtable.publish wrote"
+            f"the store at {store.path} is for training; build the serving model on the folder "
+            "that ssdtable.publish wrote"
         )
     return follow_dense_weights(store, _unwrapped(model), _prepare)
 

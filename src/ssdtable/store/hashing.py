@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ssdtable import _core
 from ssdtable.errors import InvalidTypeError, InvalidValueError
@@ -25,7 +26,7 @@ def hash_ids(strings: Any) -> Ids:
         if hasattr(strings, "__arrow_c_stream__"):
             column = pa.chunked_array(strings)
         else:
-            flat = strings.ravel() if isinstance(strings, np.ndarray) else strings
+            flat = _flat(strings) if isinstance(strings, np.ndarray) else strings
             column = pa.chunked_array(_chunks(pa.array(flat)))
         if len(column) == 0:
             return np.empty(shape if shape != (-1,) else 0, np.int64)
@@ -37,6 +38,16 @@ def hash_ids(strings: Any) -> Ids:
         first = binary.is_null().index(True).as_py()
         raise InvalidValueError(f"string {first} is missing; fill or drop the missing values first")
     return np.concatenate([_hashed(chunk) for chunk in binary.chunks if len(chunk)]).reshape(shape)
+
+
+def _flat(strings: NDArray[Any]) -> NDArray[Any]:
+    """Returns an array that Arrow reads rightly. It would end a fixed-width string at any NUL."""
+    flat, kind = strings.ravel(), strings.dtype.kind
+    if kind in "SU" and flat.dtype.isnative:
+        characters = np.asarray(flat).view(np.uint8 if kind == "S" else np.uint32)
+        if np.count_nonzero(characters) == np.char.str_len(flat).sum():
+            return flat
+    return flat.astype(object) if kind in "SUT" else flat
 
 
 def _chunks(array: Any) -> Any:

@@ -55,6 +55,10 @@ def has_stored(store: Store, name: str) -> bool:
     return first_stored(store, name) is not None
 
 
+def is_published(store: Store) -> bool:
+    return workspace_of(store).catalog.published is not None
+
+
 def has_tokens(store: Store, name: str) -> bool:
     return workspace_of(store).catalog[name].tokens is not None
 

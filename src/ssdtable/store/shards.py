@@ -1,23 +1,17 @@
 """What the TorchRec plugin needs of each shard in order to treat a table's shards as one."""
 
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ssdtable._arguments import INT64_MAX, INT64_MIN
-from ssdtable._sizes import MIB
 from ssdtable.store.arrays import Ids
-from ssdtable.store.bulk.expiry import Limits, checked_limits
-from ssdtable.store.fields import LAST_STEP
-from ssdtable.store.rows.codec import Codec
+from ssdtable.store.bulk import expiry
+from ssdtable.store.bulk.expiry import Cut, Limits, checked_limits, cut_to_budget
 from ssdtable.store.store import Store, workspace_of
 from ssdtable.store.table import Table
 
-__all__ = ["Limits", "checked_limits"]
-
-_CHUNK_BYTES = 8 * MIB
+__all__ = ["Cut", "Limits", "checked_limits", "cut_to_budget"]
 
 
 def optimizers_of(store: Store, names: Sequence[str]) -> set[str]:
@@ -36,21 +30,34 @@ def set_admission(store: Store, wanted: Table) -> None:
             space.catalog.put(stored._replace(table=table))
 
 
-def first_step_within(store: Store, name: str, seconds: float) -> int:
-    """Returns the oldest step whose rows may have been updated in the last so many seconds."""
-    return workspace_of(store).catalog[name].step_times.last_step_by(time.time() - seconds) + 1
+def renew(store: Store, name: str) -> None:
+    """Makes all of a table's rows date from the next commit."""
+    with (space := workspace_of(store)).transaction(write=True):
+        space.catalog.note_update(name, 0)
 
 
-def last_steps(store: Store, name: str, first_id: int = INT64_MIN) -> Iterator[tuple[Ids, Ids]]:
-    """Yields chunks of the stored ids, in order, with the step that expiry dates each by."""
-    space = workspace_of(store)
-    while first_id <= INT64_MAX:
-        with space.transaction():
-            space.flush([name])
-            codec = Codec([stored := space.catalog[name]], (LAST_STEP,))
-            most = max(1, _CHUNK_BYTES // (codec.widest_value + 32))
-            ids, records = space.storage.scan(stored, codec, first_id, most)
-        if len(ids) == 0:
-            return
-        first_id, last = int(ids[-1]) + 1, records.state.view(np.uint32)[:, 0].astype(np.int64)
-        yield ids, np.where(last == 0, stored.written_step, last).clip(max=stored.step)
+def recent_steps(store: Store, name: str, limits: Limits) -> range:
+    """See `expiry.recent_steps`."""
+    return expiry.recent_steps(workspace_of(store).catalog[name], limits)
+
+
+def count_rows(store: Store, name: str, starts: range) -> Ids:
+    """See `expiry.count_rows`."""
+    with (space := workspace_of(store)).transaction():
+        return expiry.count_rows(space, space.catalog[name], starts)
+
+
+def ids_at(store: Store, name: str, step: int, first_id: int, most: int) -> Ids:
+    """Returns the `most` lowest ids, from `first_id` up, of the rows that `step` last updated."""
+    found = np.empty(0, np.int64)
+    with (space := workspace_of(store)).transaction():
+        for ids, steps in expiry.last_steps(space, space.catalog[name], first_id):
+            if len(found := np.append(found, ids[steps == step])) >= most:
+                break
+    return found[:most]
+
+
+def drop_before(store: Store, name: str, cut: Cut) -> int:
+    """See `expiry.drop_before`."""
+    with (space := workspace_of(store)).transaction(write=True):
+        return expiry.drop_before(space, {name: cut})

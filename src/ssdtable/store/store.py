@@ -393,14 +393,16 @@ class Store:
 
         Args:
             steps: Keeps only the rows that the table's last `steps` steps updated.
-            table: By default it takes every table, and applies the limits to each by itself.
+            table: By default it applies the limits to each table that has been trained. One that
+                was only loaded or written loses rows only if it is named.
             older_than: Keeps only the rows updated within this time, such as "30d" or a
                 `timedelta`. An update dates from the commit that saved it.
             max_rows: Keeps at most this many rows, those that were updated last.
         """
         limits = checked_limits(steps, older_than, max_rows)
         with self._space.transaction(write=True):
-            return expire(self._space, list(self.tables) if table is None else [table], limits)
+            trained = [stored.table.name for stored in self._space.catalog if stored.step]
+            return expire(self._space, trained if table is None else [table], limits)
 
     def publish(
         self,

@@ -32,7 +32,7 @@ from ssdtable.store import Shard, Store, Table, inspection, upkeep
 from ssdtable.store.arrays import Ids, pieces
 from ssdtable.store.files import PathLike, checked_path
 from ssdtable.store.init import Init
-from ssdtable.store.shards import optimizers_of, set_admission
+from ssdtable.store.shards import optimizers_of, renew, set_admission
 from ssdtable.store.table import check_same_shape, ids_in_files
 from ssdtable.store.transfers import PIECE_BYTES, Area, Block, assemble
 from ssdtable.torchrec.defaults import Defaults
@@ -237,6 +237,7 @@ class Rank:
         fills = self.settings.bulk_init and not area.hashed
         if block := self._in_source(table):
             assemble(store, [(name, area, [block])])
+            renew(store, name)  # or the first checkpoint would expire the rows of an old source
             if fills and ids_in_files(inspection.table_of(store, name)):
                 store.bulk_init(name)
         elif table.weight is not None:

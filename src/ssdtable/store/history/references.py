@@ -26,7 +26,8 @@ from ssdtable.store.history.folder import REPLICAS, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.restoring import restore_tables
 from ssdtable.store.history.snapshots import Snapshots
-from ssdtable.store.manifest import StoredTable
+from ssdtable.store.manifest import Manifest, StoredTable
+from ssdtable.store.step_times import StepTimes
 from ssdtable.store.table import Table, check_same_shape
 from ssdtable.store.workspace import Workspace
 
@@ -142,11 +143,17 @@ def _current_snapshot(space: Workspace) -> str | None:
             commit, pin = space.snapshots.pin(name)
             with pin:
                 theirs = commit.check().manifest
-            if (theirs.tables, theirs.meta) == (catalog.manifest().tables, catalog.meta):
+            if _state(theirs) == _state(catalog.manifest()):
                 if not catalog.changed:
                     space.snapshots.note_alike(commit, space.head)
                 return name
     return None
+
+
+def _state(manifest: Manifest) -> object:
+    """Leaves out the times of steps, which version 0.1.0's commits give as their own time."""
+    tables = {name: each._replace(step_times=StepTimes()) for name, each in manifest.tables.items()}
+    return tables, manifest.meta
 
 
 def return_to(space: Workspace, request: Request, others: Callable[[], Iterable[Request]]) -> None:

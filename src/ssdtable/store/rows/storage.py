@@ -130,9 +130,13 @@ class Storage:
         return whole
 
     def scan_all(
-        self, stored: StoredTable, codec: Codec, chunk_bytes: int = PIECE_BYTES // 2
+        self,
+        stored: StoredTable,
+        codec: Codec,
+        chunk_bytes: int = PIECE_BYTES // 2,
+        first_id: int = INT64_MIN,
     ) -> Iterator[tuple[Ids, Records]]:
-        first_id, most = INT64_MIN, max(1, chunk_bytes // (codec.widest_value + 32))
+        most = max(1, chunk_bytes // (codec.widest_value + 32))
         while first_id <= INT64_MAX:
             ids, records = self.scan(stored, codec, first_id, most)
             if len(ids) == 0:
