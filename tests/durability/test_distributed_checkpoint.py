@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint on the plain modules, in one process."""
 
+import copy
 import json
 from contextlib import contextmanager
 
@@ -78,17 +79,59 @@ def test_the_oldest_snapshot_that_is_kept_survives_its_own_load(path, tmp_path):
             train(model, model[0].optimizer)
         dcp.load(state := model.state_dict(), checkpoint_id=tmp_path / "1")
         model.load_state_dict(state)
+        del state
         assert model[0].read(IDS).equal(rows[1])
         assert len(model[0].store.snapshots) == 3
 
 
-def test_a_folder_of_version_0_1_0_loads_once_it_is_converted(path, tmp_path):
-    with opened(path) as model:
-        fields, rows = json.loads(bytes(model[0].state_dict()["snapshot"])), model[0].read(IDS)
-        old = json.dumps({key: fields[key] for key in ("path", "snapshot", "revisions", "format")})
+def test_a_snapshot_that_is_pushed_out_goes_with_the_last_state_dict_that_could_load_it(path):
+    with opened(path, keep_snapshots=1) as model:
+        store, held = model[0].store, []
+        for _ in range(3):
+            train(model, model[0].optimizer)
+            held.append(model.state_dict())
+        torch.save(held[-1], path / "saved.pt")
+        last = model.state_dict()["0.snapshot"].detach()
+        held.clear()
+        assert len(store.snapshots) == 2
+        del last
+        assert len(store.snapshots) == 1
         train(model, model[0].optimizer)
-        state = {"snapshot": torch.tensor([*old.encode()], dtype=torch.uint8)}
+        held.append(model.state_dict())
+    held.clear()
+    assert len(list((path / "snapshots").iterdir())) == 2
+
+
+def test_a_references_copies_are_plain_tensors(path, tmp_path):
+    with opened(path, keep_snapshots=1) as model:
+        torch.save(state := model.state_dict(), tmp_path / "saved.pt")
+        dcp.async_save(state, checkpoint_id=tmp_path / "folder").result()
+        dcp_to_torch_save(tmp_path / "folder", tmp_path / "converted.pt")
+        loaded = [torch.load(tmp_path / name) for name in ("saved.pt", "converted.pt")]
+        for each in (*loaded, copy.deepcopy(state)):
+            assert type(each["0.snapshot"]) is torch.Tensor
+            assert each["0.snapshot"].equal(state["0.snapshot"])
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_a_folder_of_version_0_1_0_loads(path, tmp_path, combined):
+    with opened(path) as model:
+        both = [model[0].optimizer, torch.optim.Adam(ssdtable.dense_parameters(model), 0.1)]
+        train(model, *both)
+        state = {"model": model.state_dict(), "optimizers": [each.state_dict() for each in both]}
+        fields = json.loads(bytes(state["model"]["0.snapshot"]))
+        old = json.dumps({key: fields[key] for key in ("path", "snapshot", "revisions", "format")})
+        state["model"]["0.snapshot"] = torch.tensor([*old.encode()], dtype=torch.uint8)
+        state["optimizers"][0]["state"] = {}
         dcp.save(state, checkpoint_id=tmp_path / "old")
-        dcp_to_torch_save(tmp_path / "old", tmp_path / "converted.pt")
-        model[0].load_state_dict(torch.load(tmp_path / "converted.pt"))
-        assert model[0].read(IDS).equal(rows)
+        expected = train(model, *both)
+
+        state = {"model": model.state_dict(), "optimizers": [each.state_dict() for each in both]}
+        dcp.load(state, checkpoint_id=tmp_path / "old")
+        model.load_state_dict(state.pop("model"))
+        if combined:
+            combine(*both).load_state_dict(state)
+        else:
+            for optimizer, saved in zip(both, state["optimizers"], strict=True):
+                optimizer.load_state_dict(saved)
+        assert train(model, *both) == expected

@@ -212,6 +212,7 @@ def test_a_computed_weight_stays():
         lambda m: [m.words.weight],
         lambda m: torch.optim.SGD(m.words.parameters()),
         lambda m: m.words,
+        lambda m: m.words.weight.data[1:],
     ],
 )
 def test_a_weight_that_is_still_held_is_named(hold):
@@ -318,3 +319,30 @@ def test_a_weight_with_a_second_name_stays_in_memory():
         model = small(build)
     with ssdtable.store_of(model):
         assert model[0].table is model[0].weight
+
+
+def test_freezing_a_weight_leaves_the_rest_of_its_module_alone():
+    module = small(nn.Sequential(Scaled(9, 4)))[0]
+    module.norm.bias.requires_grad = False
+    for trains in (False, True):
+        module.weight.requires_grad = trains
+        found = module.anchor_0, module.shift, module.norm.bias
+        assert [each.requires_grad for each in found] == [trains, True, False]
+
+
+@pytest.mark.parametrize("size", ["num_embeddings", "embedding_dim"])
+def test_a_subclass_whose_sizes_are_not_its_weights_stays(size):
+    model = nn.Sequential(Scaled(9, 4), Scaled(9, 4))
+    setattr(model[0], size, 2)
+    with pytest.warns(SsdtableWarning, match=f'"0" in memory, because it has a `{size}`'):
+        assert list(ssdtable.store_of(small(model)).tables) == ["1"]
+
+
+def test_what_was_set_on_a_module_after_its_constructor_still_holds():
+    model = nn.Sequential(nn.Embedding(8, 4))
+    model[0].padding_idx = -1
+    model[0].compile(backend="eager")
+    before = model[0].weight.detach().clone()
+    small(model)(IDS).sum().backward()
+    model[0].optimizer.step()
+    assert (model[0].read(range(8)).cpu() != before).any(1).nonzero().view(-1).tolist() == [0, 1, 2]

@@ -384,3 +384,9 @@ def test_a_compiled_model_can_use_it():
         torch.testing.assert_close(
             before - module.read([2, 11]), torch.tensor([[8.0], [2]]).expand(2, 4)
         )
+
+
+def test_a_detached_lookup_follows_the_modules_mode():
+    with ssdtable.Embedding(ROWS, DIM, optimizer=SGD(), missing="zeros") as module:
+        for training in (False, True):
+            assert F.embedding(IDS, module.train(training).weight.detach()).any() == training

@@ -125,6 +125,9 @@ def test_a_penalty_over_the_parameters_is_warned_of_and_spoils_no_gradient(model
         parameters_to_vector,
         lambda each: torch.nn.utils.vector_to_parameters(torch.ones(6), each),
         lambda each: [torch.nn.init.normal_(parameter) for parameter in each],
+        lambda each: [parameter.data.uniform_() for parameter in each],
+        lambda each: [torch.nn.init.normal_(parameter.detach().data) for parameter in each],
+        lambda each: [torch.zeros_like(parameter).lerp_(parameter.data, 1) for parameter in each],
         lambda each: torch.optim.swa_utils.get_ema_multi_avg_fn()(
             [torch.zeros_like(parameter) for parameter in each], each, 1
         ),

@@ -1,4 +1,4 @@
-"""Tells which part of torch is asking a module for its parameters, buffers or attributes.
+"""Tells which part of torch is asking about a module, or about its entry in a state_dict.
 
 Each wants another answer, and none has a hook or an argument that says who it is.
 """
@@ -11,6 +11,7 @@ MAPPING_PARAMETERS = "torch.distributed.checkpoint.state_dict", "_verify_options
 FOLLOWING_A_KEY = "torch.distributed.checkpoint.state_dict", "_get_fqns"
 PARAMETRIZING = "torch.nn.utils.parametrize", "register_parametrization"
 RENAMING_KEYS = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict"
+PLANNING_A_LOAD = "torch.distributed.checkpoint.default_planner", "create_default_local_load_plan"
 
 
 def frame_of(function: tuple[str, str]) -> FrameType | None:

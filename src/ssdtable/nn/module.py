@@ -148,18 +148,19 @@ class TableModule(VisitedModule):
     def _fill(self) -> None:
         """Writes the rows that the module needs in its tables before it starts."""
 
-    def _look_up(self, batch: Batch) -> Tensor:
+    def _look_up(self, batch: Batch, *, detached: bool = False) -> Tensor:
+        trainer = None if detached else self._trainer
         if self._replica:
             self._replica.before_lookup()
-        elif not self._distributed and in_a_group() and self._trains():
+        elif trainer and not self._distributed and in_a_group() and self._trains():
             replicas.check_alone()
-        if torch.is_grad_enabled():
+        if trainer and torch.is_grad_enabled():
             self._check_anchors_are_in_place()
         if batch.weights is not None:
             batch = batch._replace(weights=self._groups.bring(batch.weights))
         self._follow_mode()
-        out = look_up(self._groups, self._trainer, batch)
-        if self._replica:
+        out = look_up(self._groups, trainer, batch)
+        if trainer and self._replica:
             self._replica.after_lookup(out)
         return out
 
@@ -176,10 +177,16 @@ class TableModule(VisitedModule):
     def _anchor_names(self) -> list[str]:
         return [f"anchor_{index}" for index in range(len(self._anchors()))]
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        if requires_grad and not self.optimizer:
+    def _set_trainable(self, trainable: bool) -> None:
+        """Freezes or unfreezes the tables, and no parameter that a subclass has added."""
+        if trainable and not self.optimizer:
             message = "a table with optimizer=None stays frozen; open it with an optimizer to train"
-            warnings.warn(message, SsdtableWarning, stacklevel=2)
+            warnings.warn(message, SsdtableWarning, stacklevel=3)
+        for anchor in self._anchors():
+            anchor.requires_grad_(trainable)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._set_trainable(requires_grad)
         return super().requires_grad_(requires_grad)
 
     def _cast(self, out: Tensor) -> Tensor:
@@ -274,9 +281,9 @@ class TableModule(VisitedModule):
         for name in self._anchor_names():
             del destination[prefix + name]
         if state.saves_references.get():
-            reference = self._groups.handle.save(self._groups.names)
+            reference, lease = self._groups.handle.save(self._groups.names)
             reference = replace(reference, rank=replicas.own_rank(self._distributed))
-            destination[prefix + state.REFERENCE] = state.as_tensor(reference)
+            destination[prefix + state.REFERENCE] = state.as_tensor(reference, lease)
 
     def _blank_reference(self) -> Tensor:
         return state.as_tensor(Reference("", None, dict.fromkeys(self._groups.names)))

@@ -11,6 +11,7 @@ from torch import nn
 
 from ssdtable.nn.embedding import Embedding
 from ssdtable.nn.embedding_bag import EmbeddingBag
+from ssdtable.nn.lookups import checked_rules
 from ssdtable.nn.single_table import SingleTable, share_table
 
 TorchModule = nn.Embedding | nn.EmbeddingBag
@@ -23,7 +24,8 @@ _OF_INSTANCES = ("name", "store", "optimizer", "fused", "output_dtype", "_groups
 def arguments_of(module: TorchModule) -> dict[str, Any]:
     """Returns the module's arguments, apart from its shape, by name."""
     is_bag = isinstance(module, nn.EmbeddingBag)
-    return {key: getattr(module, key) for key in (*_SHARED, *(_OF_BAGS if is_bag else ()))}
+    given = {key: getattr(module, key) for key in (*_SHARED, *(_OF_BAGS if is_bag else ()))}
+    return given | {"padding_idx": checked_rules(module, len(module.weight)).padding_idx}
 
 
 def kind_for(module: TorchModule) -> type[Embedding | EmbeddingBag]:
@@ -35,6 +37,9 @@ def clash(module: TorchModule) -> str | None:
     ours = {*dir(kind_for(module)), *_OF_INSTANCES} - {*dir(nn.Embedding), *dir(nn.EmbeddingBag)}
     # These mean the same in both.
     ours -= {"weight", "num_embeddings", "device"}
+    if type(module) not in (nn.Embedding, nn.EmbeddingBag):
+        sizes = zip(("num_embeddings", "embedding_dim"), module.weight.shape, strict=True)
+        ours |= {name for name, size in sizes if getattr(module, name) != size}
     return min((name for name in ours.intersection(dir(module)) if name[:2] != "__"), default=None)
 
 
@@ -47,7 +52,8 @@ def is_plain(module: TorchModule) -> bool:
     ]
     hooks += [module._load_state_dict_pre_hooks]  # these may hold a weak reference to it
     exact = type(module) in (nn.Embedding, nn.EmbeddingBag)
-    return exact and not any(hooks) and "forward" not in vars(module)
+    # A `forward` of its own, like what `module.compile()` leaves, is bound to it.
+    return exact and not any(hooks) and not any(map(callable, vars(module).values()))
 
 
 def convert(module: TorchModule, table: SingleTable, *, in_place: bool) -> SingleTable:

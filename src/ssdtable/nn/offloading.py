@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ssdtable._sizes import Size, parse_size
 from ssdtable.cache import budget
@@ -91,9 +91,7 @@ def offload(
         chosen = choose(given, least, [exclude] if isinstance(exclude, str) else exclude, inits)
         by_table = {t: inits[m] for t, each in chosen.items() for m in each.modules if m in inits}
         tables = _make_tables(chosen, _Start(by_table, overwrite, reopen), whole) if chosen else {}
-        weights = {
-            t: weakref.ref(c.first.weight) for t, c in chosen.items() if c.first is not given
-        }
+        weights = {t: _watch(c.first.weight) for t, c in chosen.items() if c.first is not given}
         result = _put_in(given, chosen, tables, in_place=built)
         building.make_real(result)
     if result is not given or any(each.first is given for each in chosen.values()):
@@ -153,15 +151,24 @@ def _put_in(
     return made.get(model, model)
 
 
+def _watch(weight: Tensor) -> Callable[[], object]:
+    """Returns a weak reference to its memory, which `weight.data` holds too, or else to itself."""
+    if weight.is_meta or isinstance(weight, building.Draft):
+        return weakref.ref(weight)
+    memory = weight.untyped_storage()
+    return weakref.ref(memory if memory.nbytes() == weight.nbytes else weight)
+
+
 def _warn_if_held(weights: Mapping[str, Callable[[], object]]) -> None:
     if any(weight() is not None for weight in weights.values()):
         gc.collect()
     if held := [f'"{name}"' for name, weight in weights.items() if weight() is not None]:
         warnings.warn(
             f"something still holds the old weight of {', '.join(held)}, such as a list of "
-            "parameters, an optimizer or the old module. Its memory is not freed, and it no longer "
-            "follows the table, so a penalty on it has no effect. Drop it, make optimizers after "
-            "offload, and use the table's weight_decay= for a penalty",
+            "parameters, an optimizer, the old module or the tensor that it was made from. Its "
+            "memory is not freed, and it no longer follows the table, so a penalty on it has no "
+            "effect. Drop it, make optimizers after offload, and use the table's weight_decay= "
+            "for a penalty",
             SsdtableWarning,
             stacklevel=3,
         )
@@ -170,7 +177,8 @@ def _warn_if_held(weights: Mapping[str, Callable[[], object]]) -> None:
 def _table(name: str, module: TorchModule, init: Init | None = None) -> Table:
     rows, dim = module.weight.shape
     dtype: Any = module.weight.dtype
-    zero_id = None if isinstance(init, FromFiles) else module.padding_idx  # a file has that row too
+    padding = offloaded.arguments_of(module)["padding_idx"]
+    zero_id = None if isinstance(init, FromFiles) else padding  # a file has that row too
     return Table(name, rows, dim, dtype, init or Normal(), zero_id=zero_id)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -19,8 +20,7 @@ from ssdtable.nn.replicas import REPLICATED, check_not_replicated
 from ssdtable.nn.weight.owner import Owner, Replacing
 from ssdtable.nn.weight.tensor import Weight, weight_of
 from ssdtable.nn.window import Part
-from ssdtable.runtime.autograd import look_up
-from ssdtable.runtime.batch import Batch, signed
+from ssdtable.runtime.batch import signed
 from ssdtable.runtime.features import Features
 from ssdtable.store.arrays import as_array
 from ssdtable.store.init import Init, Normal
@@ -143,7 +143,7 @@ class SingleTable(TableModule):
             self._groups,
             self._lookups,
             anchors[0] if anchors else None,
-            self.requires_grad_,
+            self._set_trainable,
             self._replacing,
         )
         return weight_of(owner, self.output_dtype)
@@ -155,15 +155,8 @@ class SingleTable(TableModule):
     def _lookups(self, rules: Rules, *, detached: bool = False) -> Lookups:
         if self._replica and rules.max_norm is not None:
             check_not_replicated(self._distributed, "max_norm=", "a lookup")
-        look_up = self._look_up_detached if detached else self._look_up
+        look_up = partial(self._look_up, detached=True) if detached else self._look_up
         return Lookups(look_up, self._groups, self.store, rules)
-
-    def _look_up_detached(self, batch: Batch) -> Tensor:
-        if self._replica:
-            self._replica.before_lookup()
-        if batch.weights is not None:
-            batch = batch._replace(weights=self._groups.bring(batch.weights))
-        return look_up(self._groups, None, batch)
 
     def read(self, ids: Tensor | ArrayLike) -> Tensor:
         """The current rows, `[*ids.shape, dim]`, outside autograd."""

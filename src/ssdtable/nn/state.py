@@ -1,6 +1,7 @@
 """A module's part of `state_dict()` and `load_state_dict()`."""
 
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ssdtable.errors import InvalidValueError
+from ssdtable.nn import callers
 from ssdtable.store.handle import Reference
 from ssdtable.store.inspection import table_of
 from ssdtable.store.store import Store
@@ -34,9 +36,37 @@ def without_references() -> Iterator[None]:
         saves_references.reset(token)
 
 
-def as_tensor(reference: Reference) -> Tensor:
-    """Returns a tensor of bytes, since much code takes every value of a state_dict for a tensor."""
-    return torch.frombuffer(bytearray(reference.encode()), dtype=torch.uint8).clone()
+class _Bytes(Tensor):
+    """It takes the size of the reference that torch's distributed checkpoint is about to load.
+
+    Its copies and pickles, and the results of operations on it, are plain tensors.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def size(self, *args: Any, **named: Any) -> Any:
+        frame = callers.frame_of(callers.PLANNING_A_LOAD)
+        if saved := frame and getattr(frame.f_locals.get("md"), "size", None):
+            self.resize_(saved[:1])
+        return super().size(*args, **named)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def as_tensor(reference: Reference, lease: object = None) -> Tensor:
+    """Returns a tensor of bytes, since much code takes every value of a state_dict for a tensor.
+
+    The lease lives for as long as the tensor's memory.
+    """
+    data = torch.frombuffer(bytearray(reference.encode()), dtype=torch.uint8).clone()
+    if lease:
+        weakref.finalize(data.untyped_storage(), id, lease).atexit = False
+    data.__class__ = _Bytes
+    return data
 
 
 def as_reference(data: object) -> Reference:

@@ -17,8 +17,6 @@ from ssdtable.store.fields import LAST_STEP, Layout
 
 ParamGroup = dict[str, Any]
 
-_IN_STORE = "in_store"
-
 
 class Team(Protocol):
     def agree(self, stepping: Sequence["Trainer"]) -> None:
@@ -97,11 +95,11 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns its settings. The rows' state is in the store, and an anchor's entry says so."""
+        """Returns its settings. The rows' state is in the store, so an anchor's entry is empty."""
         # torch's distributed checkpoint requires an entry for every parameter.
         saved = super().state_dict()
         for group in saved["param_groups"]:
-            saved["state"].update({key: {_IN_STORE: True} for key in group["params"]})
+            saved["state"].update({key: {} for key in group["params"]})
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -36,6 +36,8 @@ _WITHOUT_VALUES = {
     "requires_grad_", "share_memory_", "to", "type_as", "view_as", "zeros_like",
 }  # fmt: skip
 
+_DETACHING = Tensor.data.__get__, Tensor.detach  # type: ignore[attr-defined]
+
 # These are by their names without `_foreach_` before them or an underscore after them.
 _NORMS = {"linalg_norm", "linalg_vector_norm", "norm"}
 _BY_ELEMENT = {"clamp", "clamp_max", "clamp_min", "clip", "nan_to_num"}
@@ -52,12 +54,21 @@ def _become(tensor: _Tensor, kind: type[Tensor]) -> _Tensor:
     return tensor
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, SsdtableWarning, stacklevel=3)
+def _warn(message: str, stacklevel: int = 3) -> None:
+    warnings.warn(message, SsdtableWarning, stacklevel=stacklevel)
 
 
 def _is_in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _warn_of_a_change(name: str) -> None:
+    _warn(
+        f"{name} changed a table's anchor and none of its rows. If another optimizer holds the "
+        "anchor, it can also zero its gradient early or unscale it twice. Give optimizers, "
+        "initializers and averages ssdtable.dense_parameters(model)",
+        stacklevel=4,
+    )
 
 
 def as_anchor(parameter: Parameter) -> Parameter:
@@ -89,6 +100,8 @@ class Anchor(Parameter):
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         with unwatched():
+            if func in _DETACHING:
+                return _become(func(*args, **kwargs), _Value)
             if name in _WITHOUT_VALUES:
                 return func(*args, **kwargs)
             if func is torch.autograd.grad:
@@ -100,12 +113,7 @@ class Anchor(Parameter):
             if name == "__set__" and not (func.__self__.__name__ == "data" and args[1].any()):  # type: ignore[attr-defined]
                 return func(*args, **kwargs)
             if name == "__set__" or _is_in_place(name):
-                _warn(
-                    f"{'setting .data' if name == '__set__' else name} changed a table's anchor "
-                    "and none of its rows. If another optimizer holds the anchor, it can also zero "
-                    "its gradient early or unscale it twice. Give optimizers, initializers and "
-                    "averages ssdtable.dense_parameters(model)"
-                )
+                _warn_of_a_change("setting .data" if name == "__set__" else name)
                 return func(*args, **kwargs)
             out = func(*args, **kwargs)
             if not any(isinstance(each, Tensor) for each in tree_leaves(out)):
@@ -149,6 +157,24 @@ class Anchor(Parameter):
 
         with unwatched():
             return super().register_hook(call)  # type: ignore[no-untyped-call, no-any-return]
+
+
+class _Value(Tensor):
+    """An anchor's `.data`, through which older code initialises and updates parameters."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: _Function, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        with unwatched():
+            if func in _DETACHING:
+                return _become(func(*args, **kwargs), _Value)
+            if name in ("__deepcopy__", "__reduce_ex__"):
+                return func(args[0].detach(), *args[1:])
+            if _is_in_place(name) and name not in _WITHOUT_VALUES:
+                _warn_of_a_change(name)
+            return func(*args, **kwargs)
 
 
 class Rows(Protocol):

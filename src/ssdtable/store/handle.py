@@ -95,8 +95,8 @@ class Handle:
     def disk_counts(self) -> dict[str, int]:
         return self._space.disk_counts()
 
-    def save(self, names: Sequence[str]) -> Reference:
-        """Returns a reference to the tables as they are. It takes its own transaction."""
+    def save(self, names: Sequence[str]) -> tuple[Reference, object]:
+        """See `references.refer_to`. It takes its own transaction."""
         return refer_to(self._space, names)
 
     def load(self, request: Request, others: Callable[[], Iterable[Request]]) -> None:

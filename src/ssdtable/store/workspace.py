@@ -26,6 +26,7 @@ from ssdtable.store.history.commit import ROWS, Commit, describe_file
 from ssdtable.store.history.folder import LOCK, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.snapshots import Snapshots
+from ssdtable.store.history.spare import Spare
 from ssdtable.store.journal.writing import Journal
 from ssdtable.store.manifest import Manifest, StoredTable, with_files
 from ssdtable.store.rows.budget import IoBudget
@@ -63,6 +64,7 @@ class Workspace:
         self.snapshots = Snapshots(self.folder)
         self.transactions = Transactions(self.folder, partial(_why_read_only, settings, catalog))
         self.transaction = self.transactions.transaction
+        self.spare = Spare(self.snapshots, self.transactions)
         self._dense: Path | None = None  # the file of dense weights for the next commit
         self.caches = Caches()
         self.sketches = Sketches()

@@ -1,16 +1,12 @@
 """A few bytes that name some tables' state, for a checkpoint to hold in place of their rows."""
 
-import inspect
 import json
 import secrets
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from traceback import walk_stack
-from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from ssdtable.errors import (
@@ -28,13 +24,13 @@ from ssdtable.store.history.restoring import restore_tables
 from ssdtable.store.history.snapshots import Snapshots
 from ssdtable.store.manifest import Manifest, StoredTable
 from ssdtable.store.step_times import StepTimes
+from ssdtable.store.history.spare import Lease
 from ssdtable.store.table import Table, check_same_shape
 from ssdtable.store.workspace import Workspace
 
-# torch's distributed checkpoint loads into a tensor that must have the saved one's size. So the
-# size of a reference depends only on its number of tables, unless its path or names are very long.
+# Much code copies one state_dict into another, which needs tensors of the same size. So the size
+# of a reference depends only on its number of tables, unless its path or names are very long.
 _BYTES, _BYTES_FOR_A_TABLE = 2048, 256
-_DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint"
 
 
 @dataclass(frozen=True)
@@ -82,22 +78,22 @@ class Request(NamedTuple):
         return set(self.names) == self.reference.revisions.keys()
 
 
-def refer_to(space: Workspace, names: Sequence[str]) -> Reference:
+def refer_to(space: Workspace, names: Sequence[str]) -> tuple[Reference, Lease | None]:
     """Commits and takes a snapshot, unless the newest one has the store as it is.
 
-    torch's distributed checkpoint loads into a fresh reference, whose snapshot must not push out
-    the one to be loaded. Where that may be about to happen, one more than `keep_snapshots` is kept.
+    The caller holds the lease for as long as a checkpoint may be loaded over the reference.
     """
     settings = space.settings
     with space.transaction():
+        lease = space.spare.lease()
         snapshot = settings.snapshot if settings.read_only else None
         snapshot = snapshot or _current_snapshot(space)
         if taken := snapshot is None and not settings.read_only:
             snapshot = f"state-{space.head.number + 1:06d}-{secrets.token_hex(2)}"
             with storage_errors():
                 space.snapshots.add(snapshot, space.commit())
-                if count := settings.keep_snapshots:
-                    space.snapshots.keep_newest(count + _may_be_loaded_into())
+                if settings.keep_snapshots:
+                    lease = space.spare.keep_newest(settings.keep_snapshots)
         elif space.catalog.changed and not settings.read_only:
             space.commit()
         revisions = {name: space.catalog[name].revision for name in names}
@@ -108,28 +104,7 @@ def refer_to(space: Workspace, names: Sequence[str]) -> Reference:
             SsdtableWarning,
             stacklevel=1,
         )
-    return Reference(str(space.folder.root), snapshot, revisions)
-
-
-def _may_be_loaded_into() -> bool:
-    """Returns whether torch's distributed checkpoint is in use, by a caller or by a job of ranks.
-
-    It is often given a state_dict that was made a moment before, and so is no caller itself.
-    """
-    if _DISTRIBUTED_CHECKPOINT not in sys.modules:
-        return False
-    if sys.modules["torch.distributed"].is_initialized():
-        return True
-    for frame, _ in walk_stack(inspect.currentframe()):
-        imported = (
-            each.__name__ if type(each) is ModuleType else each.__module__
-            for each in (*frame.f_globals.values(), *frame.f_locals.values())
-            if type(each) in (ModuleType, FunctionType)
-        )
-        spelled_out = {"distributed", "checkpoint"} <= set(frame.f_code.co_names)
-        if spelled_out or any(str(name).startswith(_DISTRIBUTED_CHECKPOINT) for name in imported):
-            return True
-    return False
+    return Reference(str(space.folder.root), snapshot, revisions), lease
 
 
 def _current_snapshot(space: Workspace) -> str | None:
@@ -164,6 +139,7 @@ def return_to(space: Workspace, request: Request, others: Callable[[], Iterable[
     """
     reference, sources = request.reference, request.sources()
     with space.transactions.job(), storage_errors():
+        space.spare.keep()
         if {name: space.catalog[name].revision for name in sources} == reference.revisions:
             return
         if space.catalog.published:
