@@ -69,6 +69,8 @@ def test_a_dry_run_prints_the_layout_and_writes_nothing(cli, path, tmp_path):
         *(f"{n + 7}{f' {n}.5' * 8} ..." for n in range(5)),
         "Nothing was written.",
     ]
+    file.write_text("".join(f"note {n}," for n in range(20)) + "v\n" + "a," * 20 + "[0.5]\n")
+    assert '"note 19".' in cli("load", path, file, "--table", "t", "--dry-run", "--id-column", 0)
     np.save(file := tmp_path / "a.npy", np.array([[1, 2], [3, 4]], "f2"))
     dry = "load", path, file, "--table", "t", "--dry-run", "--in-place"
     assert "in float16:\n0 1 2\n1 3 4\nNothing" in cli(*dry)

@@ -101,13 +101,19 @@ SURE = [
     ("a.csv", text("", "{i}|{n},{},{},{}"), [b"907|0", b"15|1", b"33|2", b"8|3"], ""),
     ("a.csv", text("v,itemId\n", '"({}, {}, {})",{i}.0'), IDS, ""),
     ("a.csv", text("id,count,v\n", "{i},{n},{} {} {}"), IDS, 'column "count"'),
-    ("a.csv", text("id,tags,a,b,c\n", "{i},{n} 7 9 4,{},{},{}"), IDS, 'column "tags"'),
+    ("a.csv", text("id,tags,a,b,c\n", "{i},{n} 7 9,{},{},{}"), IDS, 'column "tags"'),
     ("a.csv", text("item_id,a,b,c\n", "{i},{},{},{}"), IDS, ""),
     ("a.csv", text("Report,\n,\nname,v\n", '{w},"[{}, {}, {}]"'), WORDS, 'the line "Report"'),
     ("a.csv", text("sep=;\nname;v\n", "{w};[{} {} {}]"), WORDS, 'the line "sep="'),
     ("a.csv", text("Report,,\n,,\n", "{},{},{}"), ORDER, 'the line "Report"'),
     ("a.csv", text('"V1" "V2" "V3"\n', '"{w}" {} {} {}'), WORDS, ""),
     ("a.csv", text("0,1,2\n", "{i},{},{},{}"), IDS, ""),
+    ("a.csv", text("", "{w}|{n},{},{},{}"), [b"%b|%d" % p for p in zip(WORDS, ORDER, strict=True)], ""),
+    ("a.tsv", text("", "{w},7\t{}\t{}\t{}"), [word + b",7" for word in WORDS], ""),
+    ("a.csv", text("id,a,b,c\n", "{i}::7,{},{},{}"), [b"%d::7" % i for i in IDS], ""),
+    ("a.csv", text("word,2019,2020,2021\n", "{w},{},{},{}"), WORDS, ""),
+    ("a.csv", text("id,tags,a,b,c\n", "{i},[],{},{},{}"), IDS, 'column "tags"'),
+    ("a.csv", text("id,tags,a,b,c\n", "{i},[{n}],{},{},{}").replace(b"[0]", b"[]"), IDS, 'column "tags"'),
     ("a.txt.bz2", bz2.compress(GLOVE), WORDS, ""),
     ("a.vec.xz", lzma.compress(b"4 3\n" + GLOVE), WORDS, ""),
     ("a.zip", zipped({"d/a.csv": text("", "{w},{},{},{}"), "__MACOSX/d/._a": b"x"}), WORDS, ""),
@@ -151,6 +157,7 @@ def test_an_ordinary_form_loads_with_no_warning(name, data, labels, left_out, op
     assert opened(name, data) == (labels, ROWS.tolist(), left_out, [])
 
 
+DASK = "__null_dask_index__"
 LISTED = '"[{}, {}, {}]"'
 DOUBTFUL = [
     ("a.parquet", parquet(item_id=IDS, v=LISTS), "id_column='item_id'", IDS),
@@ -176,6 +183,12 @@ DOUBTFUL = [
     ("a.csv", text("id,tags,a,b,c\n", "{i},[{i}],{},{},{}"), "vector_column='a:c'", IDS),
     ("a.txt", text("", "{i}.0 {} {} {}"), "id_column='0'", [b"%d.0" % i for i in IDS]),
     ("a.npz", npz(item=IDS, v=ROWS), "id_column='item'", IDS),
+    ("a.npz", npz(tokens=IDS, v=ROWS), "id_column='tokens'", IDS),
+    ("a.parquet", parquet(token=IDS, v=LISTS), "id_column='token'", IDS),
+    ("a.parquet", parquet(DASK, v=LISTS, **{DASK: IDS}), f"id_column='{DASK}'", IDS),
+    ("a.csv", text("word,a,b,c,label\n", "{w},{},{},{},0"), "vector_column='a:c'", WORDS),
+    ("a.csv", text("id,n,e0:f,e1:f,e2:f\n", "{i},{n},{},{},{}"), "vector_column='e0:f:e2:f'", IDS),
+    ("a.csv", text("id,box,a,b,c\n", "{i},.1|.2|.3|.4,{},{},{}"), "vector_column='a:c'", IDS),
 ]
 
 
@@ -212,6 +225,28 @@ SPLITS = {
         ("a.txt", b"7 1 2\n9 3 4\n", "taken as tokens but could be values"),
         ("a.npz", npz(v=ROWS, words=np.array(WORDS, object)), '"words" .* not pickled'),
         ("a.parquet", parquet(span("id", 0, 9), v=LISTS), "saved for 9 rows, and the file has 4"),
+        ("a.txt", b"Total 1 2 3\n" + GLOVE, 'its first token is "Total"'),
+        ("a.txt", b"word 0 1 2\n" + GLOVE, '"0 1 2" is taken as values, but could be a header'),
+        ("a.csv", text("name,30,10,20\n", "{w},{},{},{}"), "could be a header; .* header=True"),
+        ("a.csv", 2 * text("0,1,2\n", "{},{},{}"), "line 6: its values repeat the header"),
+        ("a.txt", text("", "{w} {i} {} {} {}"), 'first value is always an integer, as "907"'),
+        ("a.txt", text("", "{n} {w} {} {} {}"), 'has several words, as "3 woman"'),
+        ("a.txt", text("", "{} {} {}") + b"NA .5 .5", 'which "NA" turns into tokens'),
+        ("a.txt", text("", "lr=0.{i} {} {} {}"), 'its first value, as "lr=0.907"'),
+        ("a.csv", text("id,scale,q\n", "{i},{},1|{n}|3"), '"q" could be the vector'),
+        ("a.csv", text("id,x,y,embedding\n", "{i},{},{},AAAAPw=="), '"embedding" could be the'),
+        ("a.csv", text("id,price,q0,q1\n", "{i},${n},{n},{i}"), '"price" has numbers'),
+        (
+            "a.parquet",
+            parquet(id=IDS, scale=ROWS[:, 0], bias=ROWS[:, 1], q=[[1, 2, 3]] * 4),
+            "vector_column='q'",
+        ),
+        (
+            "cached",
+            {"d-train.arrow": stream(v=LISTS), f"cache-{'1f' * 8}.arrow": stream(v=LISTS)},
+            "seems to be a cache",
+        ),
+        ("mixed", HALVES | {"more.csv.xz": b"x"}, 'only its parquet files .* "more.csv.xz"'),
         ("mixed", HALVES | {"more.csv": b"1,2"}, 'only its parquet files .* "more.csv"'),
         ("delta", HALVES | {"_delta_log/0.json": b"{}"}, "a Delta table"),
         ("splits", SPLITS, '"test", "train" are read one after another'),
@@ -235,6 +270,10 @@ def test_what_may_be_a_mistake_is_reported(name, data, message, opened):
         ),
         ("a.csv", text("", "{i},[{}, {}, {}]"), r'"\[0.5", which is not a number'),
         ("a.txt", text("", "{i}:{} {} {}"), 'its first value, as "907:0.5"'),
+        ("a.csv", text("", "{i} {},{},{}"), 'its first value, as "907 0.5"'),
+        ("a.csv", text("name,2019,2020,2021\n", "{w},{},{},{}"), "header=True or header=False"),
+        ("a.csv", text("id,count,embedding\n", "{i},{n},AAAAPw=="), '"embedding" could be the'),
+        ("a.parquet", parquet(word=["a", None, "c", "d"], v=LISTS), "null; .* id_column='none'"),
         ("a.txt", text('"V1" "V2" "V3"\n', '"{w}" {} {} {}'), "format='csv'"),
         ("a.zip", zipped({"a.txt": GLOVE, "b.txt": GLOVE}), r"a zip of 2 files \(a.txt, b.txt\)"),
         ("a.parquet", parquet(**WIDE, label=ORDER), "vector_column='e0:e2'"),
@@ -274,6 +313,19 @@ def test_a_file_that_is_given_twice_is_reported(tmp_path):
     np.save(file := tmp_path / "a.npy", ROWS)
     with pytest.warns(SsdtableWarning, match="given twice"):
         formats.read([file, file])
+
+
+def test_links_in_a_folder_are_accounted_for(opened, tmp_path):
+    opened("parts", HALVES)
+    (tmp_path / "parts/c").symlink_to("a")
+    (tmp_path / "parts/b/1.parquet").symlink_to("0.parquet")
+    _, _, left_out, (link, twice) = opened("parts", {})
+    assert (left_out, '"c" are links' in link, "read twice" in twice) == ('folder "c"', True, True)
+
+
+def test_the_option_that_keeps_glued_tokens_serves_for_glove(read):
+    data = b"t=-0.5 1.5\nt=0.5 2.5\n"
+    assert read("a.txt", data, format="glove", id_column="0")[0] == [b"t=-0.5", b"t=0.5"]
 
 
 def test_rows_lost_to_repeated_ids_are_reported(store, tmp_path, contents):

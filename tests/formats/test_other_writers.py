@@ -94,6 +94,13 @@ def pandas_csv_without_header(sample, folder):
     return file, {"id_column": "0", "header": False}
 
 
+def pandas_text(sample, folder):
+    columns, options = sample.wide()
+    between = sample.rng.choice(" \t")
+    pd.DataFrame(columns).to_csv(file := folder / "a.txt", sep=between, index=False)
+    return file, options | {"format": "csv", "header": True}
+
+
 def pandas_parquet(sample, folder):
     columns, options = sample.rng.choice([sample.wide, sample.lists, sample.listed])()
     frame, _ = pandas_frame(sample, columns, options, "__index_level_0__")
@@ -167,6 +174,13 @@ def numpy_npz(sample, folder):
     return folder / "a.npz", {"id_column": name}
 
 
+def numpy_npy(sample, folder):
+    sample.ids, rng = list(range(len(sample.rows))), sample.rng
+    rows = sample.rows.astype(sample.rows.dtype.newbyteorder(rng.choice("<>")))
+    np.save(folder / "a.npy", rng.choice([np.asarray, np.asfortranarray])(rows))
+    return folder / "a.npy", {}
+
+
 def numpy_rows_alone(sample, folder):
     sample.ids = list(range(len(sample.rows)))
     name, delimiter = sample.rng.choice([("a.txt", " "), ("a.csv", ","), ("a.tsv.gz", "\t")])
@@ -206,9 +220,9 @@ def attempt(file, options):
 @pytest.mark.parametrize(
     "write",
     [
-        *(pandas_csv, pandas_csv_without_header, pandas_parquet, pandas_feather),
+        *(pandas_csv, pandas_csv_without_header, pandas_text, pandas_parquet, pandas_feather),
         *(polars_csv, polars_binary, arrow_csv, arrow_binary),
-        *(numpy_npz, numpy_rows_alone, numpy_ids_as_floats, gensim),
+        *(numpy_npy, numpy_npz, numpy_rows_alone, numpy_ids_as_floats, gensim),
     ],
 )
 def test_a_table_loads_as_it_was_or_the_option_is_named(write, tmp_path, stress):
@@ -222,4 +236,4 @@ def test_a_table_loads_as_it_was_or_the_option_is_named(write, tmp_path, stress)
         found, said = attempt(file, {})
         assert found == expected or any(f"{name}=" in said for name in options), (seed, said)
         unaided += found == expected
-    assert 4 * unaided > seed or write is numpy_ids_as_floats  # those need `id_column`
+    assert 4 * unaided > seed or write in (numpy_ids_as_floats, pandas_text)  # those need options

@@ -2,7 +2,7 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 
 from ssdtable import _core
@@ -32,7 +32,7 @@ def _load(arguments: Namespace) -> None:
         loaded = load(store, arguments.table, arguments.files, progress=progress, **options)
     table = loaded.table
     rows = "any int64 as an id" if table.rows is None else f"{table.rows:,} rows"
-    _print_layout(loaded.note, loaded.left_out)
+    _print_layout(loaded.note, loaded.left_out, listing)
     print(printable(f'Table "{table.name}" has {rows}, at dim {table.dim} in {table.dtype}.'))
     if loaded.repeated_tokens:
         print(f"Repeated tokens: {loaded.repeated_tokens:,}. Each names the last of its rows.")
@@ -52,7 +52,7 @@ def _dry_run(arguments: Namespace) -> None:
     else:
         given = reading.open_input(arguments.files, arguments.format, choices)
     table, labels, rows = preview(arguments.table, given, arguments.dtype)
-    _print_layout(given.note, given.left_out)
+    _print_layout(given.note, given.left_out, ", ".join)
     kind = given.sources[0].labels
     named = f"have {kind}" if kind else "are numbered in file order"
     print(f"The rows {named}, at dim {table.dim}. A new table would hold them in {table.dtype}:")
@@ -64,8 +64,8 @@ def _dry_run(arguments: Namespace) -> None:
     print("Nothing was written.")
 
 
-def _print_layout(note: str, left_out: Sequence[str]) -> None:
+def _print_layout(note: str, left_out: Sequence[str], join: Callable[[Sequence[str]], str]) -> None:
     if note:
         print(printable(f"Read {note}."))
     if left_out:
-        print(printable(f"Left out: {listing(left_out)}."))
+        print(printable(f"Left out: {join(left_out)}."))

@@ -37,9 +37,8 @@ def _source(file: ArrowFile, choices: Choices) -> Source:
     if file.rows == 0:
         return nothing
     has_lists = any(column.kind is Kind.LISTS and not column.whole for column in columns)
-    if not has_lists or any(
-        c.kind is Kind.TEXT and c.name == choices.vector_column for c in columns
-    ):
+    wanted = choices.vector_column
+    if not has_lists or (wanted and not any(c.is_packed and c.name == wanted for c in columns)):
         columns = file.columns(sampled=True)
     layout = of_rows(path, columns, choices)
     names = [columns[at].name for at in layout.vector]

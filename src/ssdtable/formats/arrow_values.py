@@ -12,7 +12,8 @@ from pyarrow import types
 from ssdtable.formats import parsing
 from ssdtable.formats.columns import Column, Kind
 from ssdtable.formats.parsing import Fault
-from ssdtable.formats.source import Labels
+from ssdtable.formats.source import NO_COLUMN, Labels
+from ssdtable.store.tensors.problems import option
 
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _SPARK_SPARSE = 0
@@ -94,7 +95,8 @@ def texts(values: pa.Array) -> list[str]:
 
 
 def labels(values: pa.Array, tokens: bool, fault: Fault) -> Labels:
-    values = _present(values, "the id", fault)
+    advice = f"fill it in, or number the rows with {option('id_column', NO_COLUMN)}"
+    values = _present(values, "the id", lambda problem, at: fault(f"{problem}; {advice}", at))
     if tokens:
         return _bytes(values)
     if types.is_decimal(values.type):

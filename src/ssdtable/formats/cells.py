@@ -73,11 +73,15 @@ def is_joined(cell: str) -> bool:
     return len(found) > 1 and all(map(is_number, found))
 
 
-def is_mostly_numbers(cell: str) -> bool:
-    """Says whether text is an amount such as "$5", or a vector such as "tensor([0.1, 0.2])"."""
+def is_mostly_fractions(cell: str) -> bool:
+    """Says whether text seems to be a vector in some other form, as "tensor([0.1, 0.2])" is."""
     fractions = _FRACTION.findall(cell)
-    dense = len(fractions) > 1 and 6 * sum(map(len, fractions)) > len(cell)
-    return dense or bool(_AMOUNT.fullmatch(cell))
+    return len(fractions) > 1 and 6 * sum(map(len, fractions)) > len(cell)
+
+
+def is_amount(cell: str) -> bool:
+    """Says whether it is a number with a sign of its unit, as in "$5" or "2.5%"."""
+    return bool(_AMOUNT.fullmatch(cell))
 
 
 def items(cell: str) -> list[str]:

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ssdtable._sizes import KIB
-from ssdtable.formats import cells, parsing
+from ssdtable.formats import cells, doubts, parsing
 from ssdtable.formats.columns import Kind
 from ssdtable.formats.layout import Layout, of_rows
 from ssdtable.formats.sheets import Sheet, open_sheet
@@ -20,25 +21,29 @@ _TOTAL_TOLERANCE = 1e-3  # a spreadsheet saves its sums rounded, as it shows the
 
 def open_delimited(path: Path, choices: Choices) -> Source:
     sheet = open_sheet(path, choices.header)
+    either = f"say which with {option('header', True)} or {option('header', False)}"
     if sheet.unsure:
-        problem = "its first row counts up, so it may be a header or values"
-        either = f"{option('header', True)} or {option('header', False)}"
-        raise bad(path, f"{problem}; say which with {either}")
+        raise bad(path, f"its first row counts up, so it may be a header or values; {either}")
     titles = [title for title in sheet.titles if not title.startswith("sep=")]
     if titles and not sheet.named and cells.is_text(sheet.columns[0].cells[0]):
         problem = f"{quoted(titles[-1])} has no values; if it is a title, delete it"
         raise bad(path, problem, "before the first whole row")
     layout = of_rows(path, sheet.columns, choices, sheet.named)
-    dim = (sheet.columns[layout.vector[0]].length or 0) if layout.packed else len(layout.vector)
+    values = [sheet.columns[at] for at in layout.vector]
+    dim = (values[0].length or 0) if layout.packed else len(values)
     account = layout.account.leaving_out(f"the line {quoted(title)}" for title in sheet.titles)
-    chunks = partial(_chunks, sheet, layout, dim)
-    names = [sheet.columns[at].name for at in layout.vector]
+    if choices.header is None and not sheet.named and (doubt := doubts.numbered_header(values)):
+        account = account.leaving_out((), [f"{doubt}; {either}"])
+    chunks, names = partial(_chunks, sheet, layout, dim), [column.name for column in values]
     return Source(path, sheet.rows, dim, chunks, layout.labels, account=account, names=names)
 
 
 def _chunks(sheet: Sheet, layout: Layout, dim: int) -> Iterator[Chunk]:
     marks = "".join(cell for at in layout.vector for cell in sheet.columns[at].cells)
     comma = marks.count(",") > marks.count(".")
+    names = [sheet.columns[at].name for at in layout.vector]
+    is_numbered = sheet.named and dim > 1 and not layout.packed and all(map(cells.is_integer, names))
+    header = np.array(names, np.float64) if is_numbered else None
     count, total, chunk = 0, np.zeros(dim), None
     for lines, labels, values in _pieces(sheet, layout, dim):
         fault = partial(_fault, sheet.path, lines)
@@ -47,6 +52,10 @@ def _chunks(sheet: Sheet, layout: Layout, dim: int) -> Iterator[Chunk]:
             rows = parsing.vectors(values, dim, fault)
         else:
             rows = parsing.numbers(values, dim, comma, fault)
+        if header is not None and (at := _place_of(header, rows)) is not None:
+            doubt = "its values repeat the header; if files were joined, delete each such line"
+            warn(sheet.path, doubt, f"line {lines[at]}")
+            header = None
         with np.errstate(all="ignore"):
             count, total = count + len(rows), total + rows.sum(0)
             last = rows[-1].copy()
@@ -55,6 +64,11 @@ def _chunks(sheet: Sheet, layout: Layout, dim: int) -> Iterator[Chunk]:
     if chunk and count > 2 and is_total:
         doubt = "it is the sum of the rows above it; if it is a row of totals, delete it"
         warn(sheet.path, doubt, f"line {lines[-1]}")
+
+
+def _place_of(row: NDArray[np.float64], rows: NDArray[np.float64]) -> int | None:
+    likely = np.flatnonzero(rows[:, -1] == row[-1])
+    return next(iter(likely[(rows[likely] == row).all(1)].tolist()), None)
 
 
 def _fault(path: Path, lines: Sequence[int], problem: str, at: int) -> Exception:
@@ -82,9 +96,7 @@ def _pieces(
             raise bad(
                 sheet.path, "all its values are empty; delete it, or fill it in", f"line {gap}"
             )
-        if empty and (
-            stray := next((c for at in empty for c in row[at : at + 1] if c.strip()), "")
-        ):
+        if stray := empty and next((c for at in empty for c in row[at : at + 1] if c.strip()), ""):
             doubt = f"{quoted(stray)} is left out, since its column is empty at the file's start"
             warn(sheet.path, f"{doubt}; {option('vector_column')} chooses", f"line {line}")
             empty = []

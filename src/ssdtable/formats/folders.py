@@ -1,9 +1,12 @@
 """Which of a folder's files are the parts of a table, and which are left out."""
 
 import json
+import os
+import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from ssdtable.formats import compression
 from ssdtable.formats.registry import by_extension
 from ssdtable.formats.source import NO_ACCOUNT, Account, Part
 from ssdtable.store.tensors.choosing import natural_order
@@ -12,31 +15,38 @@ from ssdtable.store.tensors.problems import bad, listing, option, quoted, readin
 _USUAL_FORMATS = ("parquet", "arrow")
 _NOT_VECTORS = (None, "text")  # a folder's notes and lists are often .txt
 _MOST_STATE_BYTES = 2**24
+_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # as Hugging Face's datasets name theirs
 
 
 def parts_of(folder: Path, format: str | None) -> tuple[list[Part], Account]:
     """Returns the parts in their order. A model's folder is one part, with any index."""
     found = files_in(folder)
-    visible = [file for file in found if not _is_hidden(folder, file)]
-    weights = any(by_extension(f) == "safetensors" and f.parent == folder for f in visible)
+    visible = [file for file in found if not (_is_hidden(folder, file) or file.is_dir())]
+    weights = any(_format_of(f) == "safetensors" and f.parent == folder for f in visible)
     if format == "safetensors" or (weights and not format):
         return [Part(folder, "safetensors")], NO_ACCOUNT
-    present = set(map(by_extension, visible))
+    present = set(map(_format_of, visible))
     name = format or next((each for each in _USUAL_FORMATS if each in present), None)
     if not name or not visible:
         problem = "it is a folder with no Parquet, Arrow or safetensors files"
         raise bad(folder, f"{problem}; name the files, or their format with {option('format')}")
-    paths = [f for f in visible if by_extension(f) == name or name not in present]
+    paths = [f for f in visible if _format_of(f) == name or name not in present]
     states = [file for file in visible if file.name == "state.json"] if name == "arrow" else []
     saved = {state.parent: files for state in states if (files := _saved_files(state))}
     if saved:
         paths = [file for files in saved.values() for file in files]
     taken = set(paths)
-    left = [f for f in found if f not in taken and (by_extension(f) or not _is_hidden(folder, f))]
+    left = [f for f in found if f not in taken and (_format_of(f) or not _is_hidden(folder, f))]
     doubts = []
-    if rivals := [f for f in left if by_extension(f) not in _NOT_VECTORS and f.parent not in saved]:
+    if rivals := [f for f in left if _format_of(f) not in _NOT_VECTORS and f.parent not in saved]:
         names = listing([quoted(str(file.relative_to(folder))) for file in rivals[:3]])
         doubts.append(f"only its {name} files are read, and not {names}; name any to load them")
+    if shut := [quoted(str(each.relative_to(folder))) for each in left if each.is_dir()]:
+        problem = f"the folders {listing(shut)} are links or cannot be read, and are left out"
+        doubts.append(f"{problem}; name any to load them")
+    if 0 < len(caches := [each for each in paths if _CACHE.fullmatch(each.name)]) < len(paths):
+        problem = f"{quoted(caches[0].name)} is read too, and seems to be a cache of the same rows"
+        doubts.append(f"{problem}; name the files to load")
     if len(saved) > 1:
         splits = listing([quoted(each.name) for each in saved])
         doubts.append(f"its splits {splits} are read one after another; for one, name its folder")
@@ -47,19 +57,25 @@ def parts_of(folder: Path, format: str | None) -> tuple[list[Part], Account]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Returns the files at any depth, in natural order, but for those that start with a dot."""
-    found = (file for file in folder.rglob("*") if file.is_file() or _is_dangling(file))
-    shown = (f for f in found if not any(p[0] == "." for p in f.relative_to(folder).parts))
-    return sorted(shown, key=natural_order)
+    """Returns the files at any depth, in natural order, but for those that start with a dot.
+
+    Among them are the folders that it does not enter: links, and those that cannot be read.
+    """
+    found: list[Path] = []
+    for root, inner, names in os.walk(folder, onerror=lambda e: found.append(Path(e.filename))):
+        inner[:] = [name for name in inner if name[0] != "."]
+        found += filter(Path.is_symlink, (Path(root, name) for name in inner))
+        found += (Path(root, name) for name in names if name[0] != ".")
+    return sorted(found, key=natural_order)
 
 
 def named(folder: Path, files: list[Path]) -> list[str]:
-    return [f"file {quoted(str(file.relative_to(folder)))}" for file in files]
+    kinds = ("folder" if file.is_dir() else "file" for file in files)
+    return [f"{k} {quoted(str(f.relative_to(folder)))}" for k, f in zip(kinds, files, strict=True)]
 
 
-def _is_dangling(path: Path) -> bool:
-    """A part that is a link to nothing must be an error, or its rows would be lost."""
-    return path.is_symlink() and not path.exists()
+def _format_of(file: Path) -> str | None:
+    return by_extension(file.with_suffix("") if compression.is_compressed(file) else file)
 
 
 def _is_hidden(folder: Path, file: Path) -> bool:

@@ -1,28 +1,20 @@
 """Decides what each column is, for every format that has columns: an id, a value or left out.
 
-Three rules hold throughout. Every column that is left out is named. Where another reading is
-likely, the layout has a *doubt*, which quotes the column and names the option that settles it.
-Where no reading is the likelier one, the file is refused with the same advice.
+Every column that is left out is named. Where no reading is the likelier one, the file is refused,
+with the option that settles it. `doubts.py` then looks for other readings than the chosen one.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ssdtable.formats import cells
-from ssdtable.formats.columns import Column, Kind, find
+from ssdtable.formats.columns import TOKEN_NAMES, Column, Kind, find, span
+from ssdtable.formats.doubts import Reading, either, keep_tokens
 from ssdtable.formats.source import NO_COLUMN, Account, Choices
-from ssdtable.store.tensors.choosing import natural_order
 from ssdtable.store.tensors.problems import bad, listing, option, quoted
-
-_TOKEN_NAMES = ("token", "word")
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?ids?|[ui]id|.*:token)|.*[a-z]I[Dd]")  # ":token" is RecBole's
-_KEY_NAME = re.compile(r"(.*[\W_])?(idx|index|key)", re.I)
-_UNNAMED = re.compile(r"Unnamed: .*|__index_level_\d+__")  # as pandas calls an index
-_NUMBERED = re.compile(r"(\D*)\d+(\D*)")
 
 
 class Layout(NamedTuple):
@@ -73,13 +65,12 @@ class _Rows:
         left = [column for at, column in enumerate(self.columns[: last + 1]) if at not in taken]
         values = [self.columns[at] for at in vector]
         ids = None if label is None else self.columns[label]
-        doubts = list(self._id_doubts(ids, tokens, left))
-        if not self.choices.vector_column:
-            doubts += self._value_doubts(ids, values) if not packed else ()
-            doubts += self._vector_doubts(values, left)
-        note = _span(values)
+        chosen = Reading(
+            self.path, self.choices, self.named, self.columns[0], ids, tokens, values, left
+        )
+        note = span(values)
         note += f", with {'tokens' if tokens else 'ids'} from {quoted(ids.name)}" if ids else ""
-        account = Account(note, tuple(map(str, left)), tuple(doubts))
+        account = Account(note, tuple(map(str, left)), tuple(chosen.doubts()))
         return Layout(label, tokens, vector, packed, account)
 
     @property
@@ -92,7 +83,7 @@ class _Rows:
 
     def _is_data(self, at: int) -> bool:
         column = self.columns[at]
-        return self._is_there(column) and not (column.index or _is_unnamed_index(column))
+        return self._is_there(column) and not (column.index or column.is_unnamed_index)
 
     def _named_label(self) -> int | None:
         """Returns the column that was asked for, or whose name says that it is the ids."""
@@ -104,26 +95,31 @@ class _Rows:
         if "id" in folded:
             return folded.index("id")
         for at, column in enumerate(self.columns):
-            if column.name.lower() in _TOKEN_NAMES and _can_label(column) and len(names) > 1:
+            # A column of tokens that is declared as integers holds a text's tokens, which repeat.
+            is_text = column.kind is Kind.TEXT or bool(column.cells)
+            if column.name.lower() in TOKEN_NAMES and is_text and len(names) > 1:
                 return at
         index = self._index()
-        return None if index is None or _is_unnamed_index(self.columns[index]) else index
+        return None if index is None or self.columns[index].is_unnamed_index else index
 
     def _index(self) -> int | None:
         """An index of several levels gives no one id."""
         found = [at for at, column in enumerate(self.columns) if column.index]
-        return found[0] if len(found) == 1 and _can_label(self.columns[found[0]]) else None
+        return found[0] if len(found) == 1 and self.columns[found[0]].can_label else None
 
     def _chosen_vector(self) -> list[int]:
         if not (wanted := self.choices.vector_column):
             return []
-        is_name = any(column.name == wanted for column in self.columns)
-        first, _, last = (wanted, "", "") if is_name else wanted.partition(":")
+        names = [column.name for column in self.columns]
+        # A name may hold a colon itself.
+        splits = [(wanted[: m.start()], wanted[m.end() :]) for m in re.finditer(":", wanted)]
+        known = (pair for pair in [(wanted, wanted), *splits] if set(pair) <= set(names))
+        first, last = next(known, splits[0] if splits else (wanted, wanted))
         start, stop = (find(self.path, self.columns, name) for name in (first, last or first))
         if stop < start:
             raise bad(self.path, f'column "{last}" comes before "{first}"; swap them')
         for column in self.columns[start : stop + 1]:
-            fits = _is_numeric(column) or (start == stop and column.is_packed)
+            fits = column.is_numeric or (start == stop and column.is_packed)
             if column.type and not fits:
                 problem = f"{column} is of {column.type}, not lists of numbers or numbers"
                 raise bad(self.path, problem)
@@ -131,12 +127,13 @@ class _Rows:
 
     def _packed_vector(self, free: list[int]) -> list[int]:
         """Returns the one column whose cells are vectors, unless each value has its own column."""
-        plain = [self.columns[at] for at in free if _is_numeric(self.columns[at])]
-        floats = sum(map(_has_fractions, plain))
+        plain = [self.columns[at] for at in free if self.columns[at].is_numeric]
+        floats = sum(column.has_fractions for column in plain)
 
         def is_vector(column: Column) -> bool:
             if column.kind is Kind.LISTS:
-                return not (column.whole and column.type)  # those may be a text's token ids
+                # Integers may be a text's token ids, or tags.
+                return not (column.whole and (column.type or (column.ragged and len(plain) > 1)))
             longer = column.length is None or column.length >= max(len(plain), floats + 1)
             outweighed = column.whole and floats
             return column.kind is Kind.JOINED and longer and not outweighed
@@ -149,8 +146,8 @@ class _Rows:
         return found
 
     def _wide_vector(self, free: list[int]) -> list[int]:
-        found = [at for at in free if _is_numeric(self.columns[at])]
-        if self._is_typed and sum(_has_fractions(self.columns[at]) for at in found) < 2:
+        found = [at for at in free if self.columns[at].is_numeric]
+        if self._is_typed and sum(self.columns[at].has_fractions for at in found) < 2:
             problem = "no column is of lists of floats, and fewer than two are of floats"
             raise self._no_vector(problem, self.columns)
         if not found:
@@ -175,14 +172,10 @@ class _Rows:
         if free[0] in vector:
             return self._lone_id(rest, kinds) if index is None else index
         first, others = self.columns[free[0]], [self.columns[at] for at in free[1:]]
-        if (
-            2 * sum(map(cells.is_text, first.cells))
-            == len(first.cells)
-            == 2 * _fractions(first)
-            > 0
-        ):
+        words = sum(map(cells.is_text, first.cells))
+        if 2 * words == len(first.cells) == 2 * sum(map(cells.is_fraction, first.cells)) > 0:
             problem = f"{first} has as many words as fractions, so it may be tokens or values"
-            raise bad(self.path, f"{problem}; say which with {_either(first)}")
+            raise bad(self.path, f"{problem}; say which with {either(first)}")
         if _reads_as_tokens(first):
             return free[0]
         if index is not None:
@@ -192,7 +185,7 @@ class _Rows:
         if self.choices.string_ids or self.choices.vector_column:
             return free[0] if self.choices.string_ids else None
         # Integers beside fractions are no part of the vector, unless they are all alike.
-        beside = sum(c.is_packed or _has_fractions(c) for c in others)
+        beside = sum(c.is_packed or c.has_fractions for c in others)
         if first.is_constant or (2 * beside <= len(others) and kinds != [Kind.JOINED]):
             return None
         if not self.named and first.is_distinct and len(first.cells) > 1:
@@ -200,117 +193,36 @@ class _Rows:
         if len(first.cells) == 1 or kinds == [Kind.LISTS]:
             return None
         problem = f"{first} has integers alone, so it may be ids or values"
-        raise bad(self.path, f"{problem}; say which with {_either(first)}")
+        raise bad(self.path, f"{problem}; say which with {either(first)}")
 
     def _lone_id(self, rest: list[int], kinds: list[Kind]) -> int | None:
         """Finds the one column with a name such as item_id, which could not pass for a value."""
         if kinds == [Kind.LISTS] or self.choices.vector_column:
             return None
-        found = [at for at in rest if _ID_NAME.fullmatch(self.columns[at].name)]
-        column = self.columns[found[0]] if len(found) == 1 else None
-        return (
-            found[0]
-            if column and _is_numeric(column) and column.whole and column.is_distinct
-            else None
-        )
+        found = [at for at in rest if self.columns[at].has_id_name]
+        if len(found) != 1:
+            return None
+        column = self.columns[found[0]]
+        return found[0] if column.is_numeric and column.whole and column.is_distinct else None
 
     def _has_tokens(self, column: Column) -> bool:
-        if not _can_label(column):
+        if not column.can_label:
             problem = f"{column} is of {column.type}, and ids must be integers or strings"
-            advice = f"choose another with {option('id_column')}, or {_no_ids()}"
-            raise bad(self.path, f"{problem}; {advice}")
+            advice = f"choose another with {option('id_column')}"
+            raise bad(self.path, f"{problem}; {advice}, or {option('id_column', NO_COLUMN)}")
         if self.choices.string_ids or column.type:
             return self.choices.string_ids or column.kind is not Kind.INTEGERS
-        if column.name.lower() in _TOKEN_NAMES:
+        if column.name.lower() in TOKEN_NAMES:
             return True
-        strays = _strays(column)
+        strays = column.strays
         if all(map(cells.is_number, column.cells)):
             for stray in filter(cells.is_fraction, strays):
                 problem = f'the id "{stray}" is not a whole number, or a spreadsheet has rounded it'
-                raise bad(self.path, f"{problem}; {_keep_tokens()}")
+                raise bad(self.path, f"{problem}; {keep_tokens()}")
         if len(strays) == 1 < len(column.cells) and cells.TOTAL.fullmatch(strays[0]):
             problem = f"{column} has integers and {quoted(strays[0])}, which marks a row of totals"
             raise bad(self.path, f"{problem}; delete that row")
         return bool(strays)
-
-    def _id_doubts(self, ids: Column | None, tokens: bool, left: list[Column]) -> Iterator[str]:
-        if ids and tokens and not (ids.type or self.choices.string_ids):
-            is_word = ids.name.lower() in _TOKEN_NAMES
-            if not is_word and ids.mostly(cells.ID.fullmatch):
-                problem = f"{ids} has {quoted(_strays(ids)[0])} among integers"
-                yield f"{problem}, so all its ids are tokens; {_keep_tokens()}"
-        if self.choices.id_column is not None or (ids and ids.name.lower() == "id"):
-            return
-        rivals = [c for c in left if _can_label(c) and (c.whole or c.kind is Kind.TEXT)]
-        rivals = [c for c in rivals if not c.is_constant]
-        likely = [c for c in rivals if _is_id_name(c) or (c.index and not c.counts_rows)]
-        if rivals := likely or (rivals if _is_file_order(ids) else []):
-            now = f"the ids are from {ids}" if ids else "rows are numbered in file order"
-            problem = f"{listing(list(map(str, rivals[:3])))} could be the ids, but {now}"
-            yield f"{problem}; say which with {_either(rivals[0], ids)}"
-
-    def _value_doubts(self, ids: Column | None, values: list[Column]) -> Iterator[str]:
-        """Looks among a vector's columns for one that is unlike the rest."""
-        series, unsaid = self._series(values), self.choices.id_column is None
-        is_free = unsaid and _is_file_order(ids)
-        fractional = 2 * sum(not column.whole for column in values) >= len(values)
-
-        def is_odd(column: Column) -> bool:
-            if column is self.columns[0] and not unsaid and not ids:
-                return False
-            if series:
-                return _stem(column) != series
-            if not column.whole or column.is_constant or len(values) == 1:
-                return False
-            return fractional or (column is values[0] and column.is_distinct and is_free)
-
-        odd = list(filter(is_odd, values))
-        for column in values if self.choices.id_column != NO_COLUMN else ():
-            named = column.name.lower().endswith("id") and column.whole
-            apart = is_free and series and column.whole and column.is_distinct
-            if named or (apart and ids and _stem(column) != series):
-                problem = f"{column} may be ids or values; say which with {_either(column)}"
-                raise bad(self.path, f"{problem}, or with {option('vector_column', 'FIRST:LAST')}")
-        names = [column.name for column in values if series and _stem(column) == series]
-        if names != sorted(names, key=natural_order):
-            problem = f"its values are taken in the file's order, {listing(names)}"
-            yield f"{problem}, and not by number; reorder them, or confirm with {_choose(values)}"
-        if odd:
-            unlike = set(map(id, odd))
-            rest = [column for column in values if id(column) not in unlike] or values
-            advice = f"choose the values, as with {_choose(rest)}"
-            if is_free and odd[0].whole:
-                advice += f", or the ids with {option('id_column', odd[0].name)}"
-            which = listing(list(map(str, odd[:3])))
-            if self._is_typed and any(column.whole for column in odd):
-                raise bad(self.path, f"{which} may or may not be part of the vector; {advice}")
-            yield f"the vector includes {which}, unlike its other columns; {advice}"
-
-    def _vector_doubts(self, values: list[Column], left: list[Column]) -> Iterator[str]:
-        """Looks among the columns that are left out for the vector, or a part of it."""
-        counts, series = all(column.whole for column in values), self._series(values)
-        floats = [column for column in left if _is_numeric(column) and _has_fractions(column)]
-        if floats and (counts or self._series(floats)):
-            yield _rival(_span(floats), values, floats)
-        for column in left:
-            if column.is_packed:
-                if counts or not column.whole:
-                    yield _rival(str(column), values, [column])
-            elif column.kind is Kind.TEXT and column.mostly(cells.is_mostly_numbers):
-                odd = next(filter(cells.is_mostly_numbers, column.cells))
-                problem = f"{column} has numbers that cannot be read, as {quoted(odd)}"
-                advice = f"write them plainly, or leave it out with {_choose(values)}"
-                if counts:
-                    raise bad(self.path, f"{problem}; {advice}")
-                yield f"{problem}; {advice}"
-            elif series and _stem(column) == series:
-                yield f"{column} is not of numbers; mend it, or leave it out with {_choose(values)}"
-
-    def _series(self, columns: Sequence[Column]) -> tuple[str, ...] | None:
-        """Returns the stem of names such as e0, e1 and e2, if half of the columns have it."""
-        stems = Counter(filter(None, map(_stem, columns))) if self.named else Counter()
-        found = [stem for stem, count in stems.most_common(1) if 2 * count >= max(4, len(columns))]
-        return found[0] if found else None
 
 
 def of_features(
@@ -348,7 +260,7 @@ def _is_feature(column: Column, is_bag: bool) -> bool:
     def is_fraction(item: str) -> bool:
         return cells.is_number(item) and not cells.ID.fullmatch(item) and not item.isalnum()
 
-    if column.kind in (Kind.EMPTY, Kind.OTHER) or _is_unnamed_index(column):
+    if column.kind in (Kind.EMPTY, Kind.OTHER) or column.is_unnamed_index:
         return False
     if column.kind in (Kind.TEXT, Kind.WORDS):
         return True
@@ -365,77 +277,9 @@ def _criteo_features(columns: Sequence[Column]) -> list[int]:
     return list(range(len(columns))[-26:]) if is_log and found else []
 
 
-def _is_numeric(column: Column) -> bool:
-    return column.kind in (Kind.EMPTY, Kind.INTEGERS, Kind.NUMBERS)
-
-
-def _has_fractions(column: Column) -> bool:
-    if column.type:
-        return column.kind is Kind.NUMBERS
-    return any(map(cells.is_fraction, column.cells))
-
-
-def _fractions(column: Column) -> int:
-    return sum(map(cells.is_fraction, column.cells))
-
-
-def _can_label(column: Column) -> bool:
-    return column.kind in (Kind.INTEGERS, Kind.TEXT) or bool(column.cells)
-
-
 def _reads_as_tokens(column: Column) -> bool:
     if column.type or column.is_packed:
         return column.kind is Kind.TEXT or (column.kind is Kind.JOINED and bool(column.cells))
-    is_vector = column.mostly(cells.is_mostly_numbers) and column.cells[0].endswith(("]", ")"))
-    fractions = 2 * _fractions(column) >= len(column.cells)
+    is_vector = column.mostly(cells.is_mostly_fractions) and column.cells[0].endswith(("]", ")"))
+    fractions = 2 * sum(map(cells.is_fraction, column.cells)) >= len(column.cells)
     return any(map(cells.is_text, column.cells)) and not fractions and not is_vector
-
-
-def _is_unnamed_index(column: Column) -> bool:
-    return bool(_UNNAMED.fullmatch(column.name)) if column.name else column.index
-
-
-def _is_file_order(ids: Column | None) -> bool:
-    return ids is None or (ids.index and ids.counts_rows)
-
-
-def _is_id_name(column: Column) -> bool:
-    return bool(_ID_NAME.fullmatch(column.name) or _KEY_NAME.fullmatch(column.name))
-
-
-def _strays(column: Column) -> list[str]:
-    """Returns the cells that are not integer ids."""
-    return [cell for cell in column.cells if cell and cells.integer_id(cell) is None]
-
-
-def _stem(column: Column) -> tuple[str, ...] | None:
-    found = _NUMBERED.fullmatch(column.name)
-    return found.groups() if found else None
-
-
-def _span(columns: Sequence[Column]) -> str:
-    first, last = quoted(columns[0].name), quoted(columns[-1].name)
-    return f"column {first}" if len(columns) == 1 else f"columns {first} to {last}"
-
-
-def _choose(columns: Sequence[Column]) -> str:
-    ends = columns if len(columns) == 1 else [columns[0], columns[-1]]
-    return option("vector_column", ":".join(column.name for column in ends))
-
-
-def _rival(which: str, values: Sequence[Column], rivals: Sequence[Column]) -> str:
-    problem = f"{which} could be the vector, but it is from {_span(values)}"
-    return f"{problem}; say which with {_choose(rivals)} or {_choose(values)}"
-
-
-def _either(column: Column, other: Column | None = None) -> str:
-    second = option("id_column", other.name) if other else _no_ids()
-    return f"{option('id_column', column.name)} or {second}"
-
-
-def _no_ids() -> str:
-    return option("id_column", NO_COLUMN)
-
-
-def _keep_tokens() -> str:
-    return f"{option('string_ids', True)} keeps ids as they are written"

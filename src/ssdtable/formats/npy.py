@@ -30,7 +30,8 @@ from ssdtable.store.tensors.headers import npy_header
 from ssdtable.store.tensors.problems import bad, quoted
 from ssdtable.store.transfers import PIECE_BYTES
 
-_ID_ARRAYS = ("ids", "id", "tokens", "words")
+_ID_ARRAYS = ("ids", "id")
+_TOKEN_ARRAYS = ("tokens", "words")  # if they are of strings
 _LABEL_KINDS = {"i": Kind.INTEGERS, "u": Kind.INTEGERS, "U": Kind.TEXT, "S": Kind.TEXT}
 
 
@@ -113,14 +114,16 @@ def _labelling(
     }
     if choices.id_column in unusable:
         raise bad(path, unusable[choices.id_column])
-    usual = next((name for name in _ID_ARRAYS if name in usable), None)
+    texts = [column.name for column in columns if column.kind is Kind.TEXT]
+    named = [n for n in _ID_ARRAYS if n in usable] + [n for n in _TOKEN_ARRAYS if n in texts]
+    usual = next(iter(named), None)
     layout = of_rows(path, columns, replace(choices, id_column=choices.id_column or usual))
     label = None if layout.label is None else columns[layout.label].name
     doubts = [
         f"{problem}, so rows are numbered in file order"
         for name, problem in unusable.items()
         if label is choices.id_column is None
-        and (name in _ID_ARRAYS or members[name].dtype.hasobject)
+        and (name in _ID_ARRAYS + _TOKEN_ARRAYS or members[name].dtype.hasobject)
     ]
     note = f'tensor "{matrix}"' + (f', with {layout.labels} from "{label}"' if label else "")
     left_out = tuple(f"tensor {quoted(name)}" for name in others if name != label)

@@ -67,16 +67,16 @@ def open_input(files: Paths, format: str | None, choices: Choices) -> Input:
         raise InvalidValueError("no file was given")
     parts, accounts = [], []
     for path in paths:
-        found, account = (
-            folders.parts_of(path, name) if path.is_dir() else ([Part(path, name)], None)
-        )
+        found = [Part(path, name)]
+        if path.is_dir():
+            found, account = folders.parts_of(path, name)
+            accounts.append((path, account))
         parts += [_checked(part, choices) for part in found]
-        accounts += [(path, account)] if account else []
     seen = set()
     for part in parts:
-        if part.path in seen:
+        if (target := part.path.resolve()) in seen:
             accounts.append((part.path, Account(doubts=("it is given twice, and read twice",))))
-        seen.add(part.path)
+        seen.add(target)
     groups = groupby(parts, lambda part: part.format)
     sources = [each for kind, group in groups for each in _open(kind, list(group), choices)]
     return input_of(paths[0], sources, accounts)
@@ -90,7 +90,7 @@ def input_of(
         raise bad(where, "it has no rows")
     for each in sources:
         _check_alike(each, sources[0])
-    accounts = [*((source.path, source.account) for source in sources), *others]
+    accounts = [*others, *((source.path, source.account) for source in sources)]
     doubts: dict[str, Path] = {}
     for path, account in accounts:
         doubts |= {doubt: path for doubt in account.doubts if doubt not in doubts}
@@ -160,18 +160,21 @@ def chunks(sources: Sequence[Source]) -> Generator[tuple[Source, int, Labels, Ch
     """Each with its first row's place in its source, and with ids in file order if it has none."""
     total = 0
     for source in sources:
-        start, last = total, ""
+        start = total
+        ends: dict[str, bytes] = {}  # its first and last tokens
         with reading(source.path, lambda: f"after {total - start} rows"):  # noqa: B023
             for chunk in source.chunks():
                 if count := len(chunk.rows):
                     ids = np.arange(total, total + count) if chunk.labels is None else chunk.labels
                     yield source, total - start, ids, chunk
                     total += count
-                    last = ids[-1].decode(errors="replace") if isinstance(ids, list) else ""
-        if cells.TOTAL.fullmatch(last.strip()) and not last.islower():
-            warn(
-                source.path, f"its last token is {quoted(last)}; if that row has totals, delete it"
-            )
+                    if isinstance(ids, list):
+                        ends = {"first": ends.get("first", ids[0]), "last": ids[-1]}
+        for place, token in ends.items():
+            word = token.decode(errors="replace").strip()
+            if cells.TOTAL.fullmatch(word) and not word.islower():
+                doubt = f"its {place} token is {quoted(word)}; if that row has totals, delete it"
+                warn(source.path, doubt)
 
 
 @contextmanager

@@ -58,7 +58,7 @@ FORMATS = {
         "word2vec", "open_text", (".txt", ".vec"), ("id_column", "string_ids"), "stored", True
     ),
     "word2vec": Format("word2vec", "open_word2vec", (), ("string_ids",), "stored", True),
-    "glove": Format("word2vec", "open_glove", (), ("string_ids",), gzips=True),
+    "glove": Format("word2vec", "open_glove", (), ("id_column", "string_ids"), gzips=True),
     "word2vec-binary": Format("word2vec", "open_binary", (".bin",), ("string_ids",), gzips=True),
     "csv": Format(
         "delimited", "open_delimited", (".csv", ".tsv"), (*_COLUMNS, "header"), gzips=True

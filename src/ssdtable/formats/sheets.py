@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ssdtable.formats import cells, compression, text
-from ssdtable.formats.columns import Column, Kind, of_cells
+from ssdtable.formats.columns import LABEL_NAMES, Column, Kind, of_cells
 from ssdtable.store.tensors.problems import bad
 
 _SAMPLE_ROWS = 1000
@@ -21,7 +21,6 @@ _SCORED_CELLS = 50
 _AFTER_QUOTE = re.compile(r'" +(\r?\n?)\Z')  # trailing spaces, which a strict reader refuses
 _JSON = re.compile(rb'\s*(\[\s*)?{\s*"')
 _INDEX_NAMES = ("", "Unnamed: 0")  # pandas' and R's
-_LABEL_NAMES = ("id", "token", "word")
 
 _Rows = list[list[str]]
 
@@ -132,8 +131,20 @@ def _sample_rows(data: bytes, dialect: _Dialect) -> _Rows:
     return rows
 
 
+class _Score(NamedTuple):
+    """How well a dialect splits the rows. A field counts only if those before it tie."""
+
+    even: bool  # most rows have the same number of cells
+    headed: bool  # so has the first, which may be a header, and there are numbers
+    tabless: bool  # no tab is left in the cells
+    whole_ids: bool  # it does not cut an id such as `gene|7` and join its end to the values
+    share: float  # of the text that is numbers
+    even_rows: int
+    tidiness: int
+
+
 def _split(data: bytes) -> tuple[_Dialect, _Rows]:
-    """Takes the dialect that gives even rows and the most numbers. On a tie, the first wins.
+    """Takes the dialect with the best score. On a tie, the first wins.
 
     `csv.Sniffer` would take decimal commas, and those within a vector, for delimiters.
     """
@@ -151,7 +162,7 @@ def _split(data: bytes) -> tuple[_Dialect, _Rows]:
     others = (dialect(each) for each in ("::", *";,|") if each.encode() in data)
     found += [(each, _sample_rows(data, each)) for each in others]
     best = max(found, key=lambda each: _score(each[1]))
-    if _score(best[1])[0]:
+    if _score(best[1]).even:
         return best
     # Spaces part the columns only if every row has as many. Otherwise each line is a bag.
     first, *rest = rows = _sample_rows(data, spaces := dialect(" ")) or [[]]
@@ -160,8 +171,7 @@ def _split(data: bytes) -> tuple[_Dialect, _Rows]:
     return (spaces, rows) if width > 1 and fits and all(len(r) == width for r in rest) else best
 
 
-def _score(rows: _Rows) -> tuple[bool, float, int, int]:
-    """Returns whether the rows are even, their share of numbers, and two tie-breaks."""
+def _score(rows: _Rows) -> _Score:
     last = rows[len(rows) // 2 :][-_SCORED_ROWS:] or [[]]
     width = statistics.mode(map(len, last))
     filled = [cell for row in last for cell in row[:_SCORED_CELLS] if cell]
@@ -171,8 +181,22 @@ def _score(rows: _Rows) -> tuple[bool, float, int, int]:
     numbers = [cell for cell in parted if cells.is_number(cell) or cells.is_joined(cell)]
     share = sum(map(len, lists + numbers)) / max(1, sum(map(len, filled)))
     is_split = width > 1 or len(lists) == len(filled) > 0
-    even = is_split and 2 * sum(len(row) == width for row in last) > len(last)
-    return even, share, sum(len(row) == width for row in rows), min(map(_tidiness, last))
+    return _Score(
+        even=is_split and 2 * sum(len(row) == width for row in last) > len(last),
+        headed=share > 0 and len(rows[0]) == width,
+        tabless=not all("\t" in "".join(row) for row in last),
+        whole_ids=not all(map(_cuts_an_id, last)),
+        share=share,
+        even_rows=sum(len(row) == width for row in rows),
+        tidiness=min(map(_tidiness, last)),
+    )
+
+
+def _cuts_an_id(row: Sequence[str]) -> bool:
+    """Says whether the row's first joined cell has an integer, and then fractions."""
+    joined = next(filter(cells.is_joined, row[:_SCORED_CELLS]), "")
+    first, *others = list(map(cells.is_fraction, cells.items(joined))) or [True]
+    return not first and any(others)
 
 
 def _tidiness(row: Sequence[str]) -> int:
@@ -207,7 +231,7 @@ def _lacks_corner(row: Sequence[str], below: _Rows) -> bool:
         return False
     if _is_header(below[0], below[1:]) or any(cells.is_fraction(r[0]) for r in below):
         return False
-    if row[0].lower() in _LABEL_NAMES and cells.is_fraction(below[0][1]):
+    if row[0].lower() in LABEL_NAMES and cells.is_fraction(below[0][1]):
         return False
     return all(map(cells.is_text, row)) or list(row) == list(map(str, range(len(row))))
 
@@ -228,14 +252,15 @@ def _is_header(first: Sequence[str], rest: _Rows) -> bool | None:
     # pandas numbers the columns of a bare array.
     below = [column for column in valued if cells.is_number(column.name)]
     numbers = [column.name for column in below]
-    start = next((each for each in (0, 1) if numbers[:1] == [str(each)]), None)
-    if start is None or numbers != [str(start + at) for at in range(len(numbers))]:
+    start = int(numbers[0]) if numbers and re.fullmatch("[0-9]{1,18}", numbers[0]) else 0
+    if not numbers or numbers != [str(start + at) for at in range(len(numbers))]:
         return False
-    fractions = [c.is_packed or any(map(cells.is_fraction, c.cells)) for c in below]
-    named = first[0] == "" or any(name.lower() in _LABEL_NAMES for name in first)
-    if named or len(numbers) == 1:
-        return named or (start == 0 and fractions[0] and any(map(cells.is_text, names)))
+    fractions = [column.is_packed or column.has_fractions for column in below]
+    if first[0] == "" or any(name.lower() in LABEL_NAMES for name in first):
+        return start in (0, 1) or (len(numbers) > 1 and all(fractions))
+    if len(numbers) == 1:
+        return start == 0 and fractions[0] and any(map(cells.is_text, names))
     if (start == 0 and any(fractions)) or (start == 1 and all(fractions)):
         return True
     goes_on = below[0].cells[0] == str(start + len(numbers))
-    return None if len(numbers) > 2 and start == 0 and not goes_on else False
+    return None if len(numbers) > 2 and (all(fractions) or (start == 0 and not goes_on)) else False

@@ -2,12 +2,10 @@
 
 import codecs
 import re
-import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,7 +14,8 @@ import numpy as np
 from ssdtable import _core
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidValueError
-from ssdtable.formats import cells, compression, text
+from ssdtable.formats import compression, text
+from ssdtable.formats.lines import fields_of, first_or_none
 from ssdtable.formats.source import (
     NO_COLUMN,
     Account,
@@ -28,14 +27,13 @@ from ssdtable.formats.source import (
 )
 from ssdtable.store.arrays import Floats, Ids
 from ssdtable.store.table import MAX_TOKEN_BYTES
-from ssdtable.store.tensors.problems import bad, option, quoted
+from ssdtable.store.tensors.problems import bad, option
 
 _HEADER = re.compile(rb"\s*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*(?:\n|\r|\Z)")
 _ODD = re.compile("[\0-\x1f\udc80-\udcff]")  # a control byte, or one that is not UTF-8
 _BLOCK_BYTES = 1 * MIB
 _PARSERS = 4
 _MOST_COMPRESSION = 4096
-_GLUED = re.compile(r"[:;,|=\[(][+-]?\d*\.\d+(e[+-]?\d+)?\Z", re.I | re.A)  # as in "7:0.25"
 
 
 class _Layout(NamedTuple):
@@ -75,14 +73,15 @@ def open_text(path: Path, choices: Choices, header: bool | None = None) -> Sourc
     data, share = text.sample(path)
     newline = b"\n" if b"\n" in data else b"\r"
     if choices.id_column not in (None, "0", NO_COLUMN):
-        raise bad(path, f"in this format the ids are first or absent; pass {_first_or_none()}")
+        raise bad(path, f"in this format the ids are first or absent; pass {first_or_none()}")
     bare = header is False or choices.id_column == NO_COLUMN
     found = None if bare else _HEADER.match(data)
     if header and not found:
         problem = f"it does not start with its rows and dim; try {option('format', 'glove')}"
         raise bad(path, problem, "line 1")
     body = data[found.end() :] if found else data
-    lines = [re.findall(r"[^ \t\r]+", each.decode("latin-1")) for each in body.split(newline)]
+    decoded = (each.decode(errors="surrogateescape") for each in body.split(newline))
+    lines = [re.findall(r"[^ \t\r]+", each) for each in decoded]
     lines = [fields for fields in lines if fields]
     comma = bool(lines) and not any("." in fields[-1] for fields in lines)
     comma = comma and any("," in field for fields in lines for field in fields[1:])
@@ -92,13 +91,7 @@ def open_text(path: Path, choices: Choices, header: bool | None = None) -> Sourc
         layout = _Layout(dim, rows, True, comma, newline)
     else:
         rows = int(len(lines) / share)
-        tokens, doubts = _has_tokens(path, lines, choices, known=header is False)
-        dim = statistics.mode(_trailing_numbers(fields[tokens:]) for fields in lines)
-        if dim == 0 or (len(lines) > 1 and all(map(cells.is_text, lines[0][1:] or ["0"]))):
-            problem = f"it is not a token and numbers; for columns, try {option('format', 'csv')}"
-            raise bad(path, problem, "line 1")
-        if tokens and not choices.id_column:
-            _check_not_glued(path, [fields[-dim - 1] for fields in lines if len(fields) > dim])
+        tokens, dim, doubts = fields_of(path, lines, choices, is_glove=header is False)
         layout = _Layout(dim, None, tokens, comma, newline)
     chunks, labels = partial(_text_chunks, path, layout), "tokens" if layout.tokens else None
     return Source(path, rows, dim, chunks, labels, account=Account(doubts=doubts))
@@ -106,48 +99,6 @@ def open_text(path: Path, choices: Choices, header: bool | None = None) -> Sourc
 
 open_word2vec = partial(open_text, header=True)
 open_glove = partial(open_text, header=False)
-
-
-def _first_or_none() -> str:
-    return f"{option('id_column', '0')} or {option('id_column', NO_COLUMN)}"
-
-
-def _has_tokens(
-    path: Path, lines: list[list[str]], choices: Choices, known: bool
-) -> tuple[bool, tuple[str, ...]]:
-    """Distinct integers are tokens, as in a graph's node embeddings. Any doubt comes second."""
-    if choices.id_column or choices.string_ids or known:
-        return choices.id_column != NO_COLUMN, ()
-    firsts = [fields[0] for fields in lines]
-    if not all(map(cells.is_number, firsts)):
-        return True, ()
-    tokens, advice = all(map(cells.is_integer, firsts)), f"say which with {_first_or_none()}"
-    if tokens and len(set(firsts)) < 0.9 * len(firsts):
-        problem = "its lines start with integers that repeat, which may be tokens or values"
-        raise bad(path, f"{problem}; {advice}")
-    others = [field for fields in lines for field in fields[1:] if cells.is_number(field)]
-    taken = f"its lines start with whole numbers, such as {quoted(firsts[0])}, which are taken as"
-    if tokens and all(map(cells.is_integer, others)):
-        return True, (f"{taken} tokens but could be values; {advice}",)
-    if (
-        not tokens
-        and others
-        and len(set(firsts)) == len(firsts)
-        and all(map(cells.is_whole, firsts))
-    ):
-        return False, (f"{taken} values but could be ids; {advice}",)
-    return tokens, ()
-
-
-def _check_not_glued(path: Path, tokens: list[str]) -> None:
-    if tokens and all(map(_GLUED.search, tokens)):
-        problem = f"each token ends in what seems to be its first value, as {quoted(tokens[0])}"
-        advice = f"put a space between them, or pass {option('id_column', '0')} if it is no value"
-        raise bad(path, f"{problem}; {advice}")
-
-
-def _trailing_numbers(fields: list[str]) -> int:
-    return len(list(takewhile(text.NUMBER.fullmatch, reversed(fields))))
 
 
 def _blocks(path: Path, layout: _Layout) -> Iterator[tuple[bytes, int, int]]:
@@ -223,9 +174,8 @@ def open_binary(path: Path, choices: Choices) -> Source:
                 rows, places = np.empty((most, dim), np.float32), np.empty((most, 3), np.int64)
                 count, used = _core.parse_records(data, rows, places)
                 labels = _tokens(data, places[:count])
-                _check_aligned(
-                    path, labels, [previous, *rows[: count - 1]] if _is_odd(labels) else [], done
-                )
+                if _is_odd(labels):
+                    _check_aligned(path, labels, [previous, *rows[: count - 1]], done)
                 previous = rows[count - 1] if count else previous
                 yield Chunk(labels, rows[:count])
                 data, done = data[used:], done + count
