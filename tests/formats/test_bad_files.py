@@ -53,7 +53,7 @@ BAD = [
     ("a.vec", b"1 70000\n", "the limits are 1 and 65536"),
     ("a.vec", b"1000000000 300\na 1\n", "more than the file can hold"),
     ("a.txt", b"a" * 9_000_000, "line 1: it is longer than the limit"),
-    ("a.txt", b"0.1, 0.2, 0.3\n0.4, 0.5, 0.6\n", "line 1"),
+    ("a.txt", b"0.1, 0.2, 0.3\n0.4, 0.5, 0.6\n", "line 1: .* delimiters .* format='csv'"),
     ("a.txt", "a 1 2\n".encode("utf-16"), "UTF-16"),
     ("a.txt", b"\n \n", "no rows"),
     ("a.txt.gz", gzip.compress(word2vec())[:-30], "cut off"),

@@ -160,7 +160,7 @@ def test_a_run_with_a_frozen_table_resumes_without_its_store(adapt, saved, tmp_p
     assert all_same(state_of(first), state_of(second))
     with ssdtable.store_of(second):
         table_of(second).write([1], torch.ones(1, 64))
-        with pytest.raises(errors.InvalidValueError, match="as it was in its files.*new path"):
+        with pytest.raises(errors.InvalidValueError, match=r"as it was in its files.*new path"):
             trainer(second, tmp_path / "run").train(True)
 
 
@@ -172,7 +172,7 @@ def test_a_checkpoints_adapters_open_with_its_rows_or_with_a_warning(saved, tmp_
     ssdtable.store_of(model).close()
     with pytest.warns(errors.SsdtableWarning, match="saved with other rows.*leave path out"):
         opened(run / "checkpoint-1", path, min_bytes=0)
-    with pytest.raises(errors.InvalidValueError, match="has the tables.*min_bytes") as kept:
+    with pytest.raises(errors.InvalidValueError, match=r"has the tables.*min_bytes") as kept:
         opened(run / "checkpoint-2", tmp_path / "new")
     for each in (path, None, tmp_path / "new"):
         assert same(logits(opened(run / "checkpoint-2", each, min_bytes=0)), expected)

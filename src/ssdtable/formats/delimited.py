@@ -42,7 +42,9 @@ def _chunks(sheet: Sheet, layout: Layout, dim: int) -> Iterator[Chunk]:
     marks = "".join(cell for at in layout.vector for cell in sheet.columns[at].cells)
     comma = marks.count(",") > marks.count(".")
     names = [sheet.columns[at].name for at in layout.vector]
-    is_numbered = sheet.named and dim > 1 and not layout.packed and all(map(cells.is_integer, names))
+    is_numbered = (
+        sheet.named and dim > 1 and not layout.packed and all(map(cells.is_integer, names))
+    )
     header = np.array(names, np.float64) if is_numbered else None
     count, total, chunk = 0, np.zeros(dim), None
     for lines, labels, values in _pieces(sheet, layout, dim):
@@ -96,7 +98,7 @@ def _pieces(
             raise bad(
                 sheet.path, "all its values are empty; delete it, or fill it in", f"line {gap}"
             )
-        if stray := empty and next((c for at in empty for c in row[at : at + 1] if c.strip()), ""):
+        if empty and (stray := _first_filled(row, empty)):
             doubt = f"{quoted(stray)} is left out, since its column is empty at the file's start"
             warn(sheet.path, f"{doubt}; {option('vector_column')} chooses", f"line {line}")
             empty = []
@@ -111,6 +113,10 @@ def _pieces(
             lines, labels, values, size = [], [], [], 0
     if lines:
         yield lines, labels, values
+
+
+def _first_filled(row: Sequence[str], places: Sequence[int]) -> str | None:
+    return next((cell for at in places for cell in row[at : at + 1] if cell.strip()), None)
 
 
 def _labels(labels: Sequence[str], tokens: bool, fault: parsing.Fault) -> Labels:

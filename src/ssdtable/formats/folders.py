@@ -62,7 +62,8 @@ def files_in(folder: Path) -> list[Path]:
     Among them are the folders that it does not enter: links, and those that cannot be read.
     """
     found: list[Path] = []
-    for root, inner, names in os.walk(folder, onerror=lambda e: found.append(Path(e.filename))):
+    walk = os.walk(folder, onerror=lambda error: found.append(Path(error.filename)))
+    for root, inner, names in walk:
         inner[:] = [name for name in inner if name[0] != "."]
         found += filter(Path.is_symlink, (Path(root, name) for name in inner))
         found += (Path(root, name) for name in names if name[0] != ".")

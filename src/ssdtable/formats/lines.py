@@ -28,6 +28,9 @@ def fields_of(path: Path, lines: list[list[str]], choices: Choices, is_glove: bo
     if dim == 0 or (len(lines) > 1 and all(map(cells.is_text, lines[0][1:] or ["0"]))):
         problem = f"it is not a token and numbers; for columns, try {option('format', 'csv')}"
         raise bad(path, problem, "line 1")
+    if all(len(fields) > 2 and _ends_a_cell(fields[-2]) for fields in lines):
+        problem = f"its values have delimiters between them; try {option('format', 'csv')}"
+        raise bad(path, problem, "line 1")
     if not choices.id_column:
         whole = [fields for fields in lines[:_SAMPLE_LINES] if len(fields) >= dim + tokens]
         found += doubts.glued(path, [" ".join(fields[:-dim]) for fields in whole])
@@ -59,6 +62,10 @@ def _has_tokens(path: Path, lines: list[list[str]]) -> tuple[bool, list[str]]:
     if not tokens and others and is_distinct and all(map(cells.is_whole, firsts)):
         return False, [f"{taken} values but could be ids; {advice}"]
     return tokens, []
+
+
+def _ends_a_cell(field: str) -> bool:
+    return field[-1] in ",;" and cells.is_number(field[:-1])
 
 
 def _trailing_numbers(fields: list[str]) -> int:

@@ -22,9 +22,9 @@ from ssdtable.store.history.folder import REPLICAS, Folder
 from ssdtable.store.history.locks import Lock
 from ssdtable.store.history.restoring import restore_tables
 from ssdtable.store.history.snapshots import Snapshots
+from ssdtable.store.history.spare import Lease
 from ssdtable.store.manifest import Manifest, StoredTable
 from ssdtable.store.step_times import StepTimes
-from ssdtable.store.history.spare import Lease
 from ssdtable.store.table import Table, check_same_shape
 from ssdtable.store.workspace import Workspace
 
