@@ -5,11 +5,11 @@ import pytest
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The tutorial's blocks are separate scripts, which test_tutorial.py runs.
+WITH_PYTHON = [p for p in PAGES if "```python" in p.read_text() and p.stem != "tutorial"]
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -1,6 +1,6 @@
 """Models from other packages, unchanged, against their own selves in memory.
 
-`make test-models` installs the packages and runs this.
+`make test-long` installs the packages and runs this.
 """
 
 from types import SimpleNamespace
