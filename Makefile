@@ -10,27 +10,31 @@ BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --e
 	-Ccmake.define.SSDTABLE_EMULATOR=ON
 # torch's idle threads would otherwise spin on the other workers' cores.
 PARALLEL := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# What `make test` leaves to `make test-long`: other packages, whole programs, and faults by the hundred.
+LONG := tests/examples tests/fbgemm tests/torchrec tests/transformers \
+	$(patsubst %,tests/durability/test_%.py,damaged_blocks file_systems kills model power_cuts soak)
 # What runs a second time, on a stand-in for a GPU.
 STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py tests/nn/test_serving.py \
 	tests/cache/test_host_tier.py tests/cache/test_table_cache.py tests/cache/test_planners.py \
 	-k 'not precision and not frequent'
 
 .PHONY: demo wheel test-wheel test stress sanitize fuzz bench lint format build system clean
-.PHONY: test-models test-gpu bench-gpu gpu-wheels
+.PHONY: test-long test-gpu bench-gpu gpu-wheels
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python examples/train_dlrm.py
 
 test: build .venv/dev
+	$(PARALLEL) $(addprefix --ignore=,$(LONG))
+
+# The packages of tests/models are installed apart from the environment.
+test-long: build .venv/models
 	@scripts/system-packages fio
-	$(PARALLEL)
+	$(PARALLEL) $(LONG)
+	PYTHONPATH=$(CURDIR)/.venv/packages $(PARALLEL) tests/models
 	$(PARALLEL) --device=standin $(STAND_IN)
 	$(PARALLEL) benchmarks --toy --benchmark-disable
-
-# Models from other packages, which are installed apart from the environment.
-test-models: build .venv/models
-	PYTHONPATH=.venv/packages $(BIN)/pytest tests/models
 
 # An sdist, and a wheel that bundles RocksDB, in dist/.
 wheel: build .venv/dev

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib import import_module
 from pathlib import Path
@@ -25,6 +26,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device") == "standin":
         import_module("tests.support.stand_in").install()
+
+
+def pytest_collection_finish():
+    """The imported packages have millions of objects, which every collection would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
