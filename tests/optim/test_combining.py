@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -114,3 +115,24 @@ def test_no_registry_of_torchs_optimizers_takes_ours_for_public():
     for rule in RULES:
         assert any(part.startswith("_") for part in rule.__module__.split("."))
     assert pickle.loads(b"cssdtable.optim.rules\nSGD\n.") is SGD
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, partial(torch.optim.LBFGS, max_iter=2)])
+def test_a_dense_optimizer_keeps_no_trace_of_an_anchor(kind, nested):
+    with ssdtable.EmbeddingBag(9, 4, optimizer=SGD()) as bag:
+        model = torch.nn.Sequential(bag, torch.nn.Linear(4, 1))
+        dense = kind(model.named_parameters())
+        both = combine(dense, combine(bag.optimizer) if nested else bag.optimizer)
+
+        def closure():
+            both.zero_grad()
+            (loss := model(IDS).square().sum()).backward()
+            return loss
+
+        both.step(closure)
+        both.load_state_dict(both.state_dict())
+        assert dense.param_groups[0]["param_names"] == ["1.weight", "1.bias"]
+        with pytest.raises(InvalidValueError, match="step twice"):
+            combine(both, bag.optimizer)
+        assert [len(group["params"]) for group in both.param_groups] == [2, 1]

@@ -16,23 +16,48 @@ _State = dict[str, Any]
 
 
 def combine(*optimizers: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """One optimizer that steps all of these, for trainers that take only one.
+    """Returns one optimizer that steps all of these, for trainers that take only one.
 
-    Its param groups and state are theirs, so a scheduler on it reaches them all. Only the first
-    is given the closure of a step.
+    Its param groups and state are theirs, so a scheduler on it reaches them all. A closure that is
+    passed to its `step` goes only to the first optimizer. If one of torch's optimizers holds the
+    anchors of these tables, as it does when made from `model.parameters()`, they are taken out.
     """
     if not optimizers:
         raise InvalidValueError("combine() needs at least one optimizer")
     for optimizer in optimizers:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InvalidTypeError(f"combine() takes optimizers, not {optimizer!r}")
-    # An anchor in a dense optimizer too, from `model.parameters()`, would be unscaled twice.
-    ours = [each for each in optimizers if isinstance(each, Optimizer)]
-    anchors = {anchor for each in ours for group in each.param_groups for anchor in group["params"]}
-    for group in (group for each in optimizers if each not in ours for group in each.param_groups):
-        group["params"] = [parameter for parameter in group["params"] if parameter not in anchors]
     # Modules that share an optimizer name it more than once, and it must step only once.
-    return _Combined(list(dict.fromkeys(optimizers)))
+    combined = _Combined(list(dict.fromkeys(optimizers)))
+    members = _members(combined)
+    if len(set(members)) < len(members):
+        raise InvalidValueError(
+            "combine() was given an optimizer that is also part of a combined one, so it would "
+            "step twice; give all the optimizers to one call of combine()"
+        )
+    # An anchor in a dense optimizer too, from `model.parameters()`, would be unscaled twice.
+    ours = [each for each in members if isinstance(each, Optimizer)]
+    anchors = {anchor for each in ours for group in each.param_groups for anchor in group["params"]}
+    for each in members:
+        if each not in ours:
+            _take_out(anchors, each)
+    return combined
+
+
+def _members(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    if isinstance(optimizer, _Combined):
+        return [member for each in optimizer.optimizers for member in _members(each)]
+    return [optimizer]
+
+
+def _take_out(anchors: set[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for index, parameter in reversed(list(enumerate(group["params"]))):
+            if parameter in anchors:
+                del group["params"][index]  # in place, since LBFGS keeps the list
+                if "param_names" in group:
+                    del group["param_names"][index]
+                optimizer.state.pop(parameter, None)  # Adagrad makes its state at once
 
 
 class _States(MutableMapping[Any, Any]):
