@@ -181,6 +181,11 @@ REFUSED = {
     "Parameter": lambda w: nn.Parameter(w, requires_grad=False),
     "gradient hook": lambda w: w.register_hook(print),
     ".grad": lambda w: w[IDS].sum().backward() or w.grad,
+    "trunc_normal_": lambda w: nn.init.trunc_normal_(w, std=0.02),
+    "t_": lambda w: w.data[:DIM].t_(),
+    "setting .data": lambda w: setattr(w[3], "data", torch.ones(DIM)),
+    "autograd.grad": lambda w: torch.autograd.grad(w[IDS].sum(), w, allow_unused=True),
+    "autograd.backward": lambda w: w[IDS].sum().backward(inputs=[w]),
     "custom autograd function": lambda w: Doubled.apply(w[:2]).sum().backward(),
 }
 

@@ -11,6 +11,7 @@ MAPPING_PARAMETERS = "torch.distributed.checkpoint.state_dict", "_verify_options
 FOLLOWING_A_KEY = "torch.distributed.checkpoint.state_dict", "_get_fqns"
 PARAMETRIZING = "torch.nn.utils.parametrize", "register_parametrization"
 RENAMING_KEYS = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict"
+TRUNCATING = "torch.nn.init", "_no_grad_trunc_normal_"
 PLANNING_A_LOAD = "torch.distributed.checkpoint.default_planner", "create_default_local_load_plan"
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ssdtable._eager import eager
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidValueError, NoWeightError
+from ssdtable.nn import callers
 from ssdtable.nn.lookups import GivenRules
 from ssdtable.nn.weight import aliases, functions, views, writing
 from ssdtable.nn.weight.owner import Owner
@@ -188,6 +189,11 @@ class Weight(Window):
 
     @data.setter
     def data(self, values: Tensor) -> None:
+        if self.seen.cut and not self.is_same(values):
+            raise NoWeightError(
+                f'setting .data on a slice of table "{self.part.table}" would change no row in '
+                "torch; assign to weight.data[rows] instead"
+            )
         if values.shape != self.shape:
             raise InvalidValueError(
                 f'table "{self.part.table}" has shape {self.seen.shape}, and cannot take data of '
@@ -297,6 +303,9 @@ class Weight(Window):
     @eager
     def _fill(self, operation: str, init: Init, *arguments: Any, **named: Any) -> Self:
         self.check_may_change()
+        # It would draw new rows first, and be refused only when it came to truncate them.
+        if callers.frame_of(callers.TRUNCATING) and not (self.seen.cut and self.is_small):
+            self.refuse("trunc_normal_", "use torch.nn.init.normal_ or uniform_")
         if self.is_whole:
             self.draw(operation, init, named.get("generator"))
             return self
@@ -323,6 +332,8 @@ class Weight(Window):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in (torch.autograd.grad, torch.autograd.backward):
+            _check_not_asked_for(function.__name__, kwargs.get("inputs", args[1:2]))
         if own := functions.OWN.get(function):
             result = own(*args, **kwargs)
             if result is not NotImplemented:
@@ -345,27 +356,47 @@ class Weight(Window):
         )
 
 
+def _check_not_asked_for(name: str, inputs: Any) -> None:
+    """A lookup's gradient goes to the anchor, so torch would find that the weight was not used."""
+    for each in tree_leaves(inputs):
+        if isinstance(each, Weight):
+            each.refuse(
+                f"torch.autograd.{name} for a weight",
+                "ask for the gradient of the rows that you look up, or give backward() the "
+                "module's parameters() as inputs=",
+            )
+
+
 def _on_copies(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", str(function))
     if name == "__get__":  # a property, such as `.mT`
         name = function.__self__.__name__  # type: ignore[attr-defined]
-    copies: list[tuple[Weight, Tensor, int]] = []
+    copies: list[tuple[Weight, Tensor, int, object]] = []
 
     def copy_of(weight: Weight) -> Tensor:
         values = weight.in_memory(name)
         if values.is_inference():  # it would not count its changes
             with torch.inference_mode(False):
                 values = values.clone()
-        copies.append((weight, values, values._version))
+        copies.append((weight, values, values._version, _layout(values)))
         return values
 
     given, named = tree_map_only(Weight, copy_of, (args, kwargs))
     result = function(*given, **named)
-    for weight, values, version in copies:
+    for weight, values, version, layout in copies:
         if values._version != version:
+            if _layout(values) != layout:
+                raise NoWeightError(
+                    f'{name} would reshape a slice of table "{weight.part.table}" in place; use '
+                    "the form without an underscore, or clone() the slice first"
+                )
             weight.copy_(values)
             result = weight if result is values else result
-    return aliases.marked(result, [values for _, values, _ in copies])
+    return aliases.marked(result, [values for _, values, *_ in copies])
+
+
+def _layout(values: Tensor) -> object:
+    return values.shape, values.stride(), values.storage_offset()
 
 
 def _refuse_gradient(gradient: Tensor) -> NoReturn:
