@@ -346,3 +346,36 @@ def test_what_was_set_on_a_module_after_its_constructor_still_holds():
     small(model)(IDS).sum().backward()
     model[0].optimizer.step()
     assert (model[0].read(range(8)).cpu() != before).any(1).nonzero().view(-1).tolist() == [0, 1, 2]
+
+
+def test_parameters_that_are_views_of_a_built_table_keep_their_shapes_and_ties():
+    def build():
+        model = nn.Sequential(nn.Embedding(300_000, 4), nn.Linear(1, 1))
+        model.row = nn.Parameter(model[0].weight.data[7])
+        model[1].weight = nn.Parameter(model[0].weight.T)
+        return model
+
+    with pytest.warns(SsdtableWarning, match="tied|no embedding"):
+        model = ssdtable.offload(build, optimizer=Adagrad())
+    assert model[0].weight.shape == model[1].weight.T.shape == (300_000, 4)
+    model.row.data.fill_(3)
+    assert model[0].weight[7].tolist() == model[1].weight[:, 7].tolist() == [3] * 4
+
+
+def test_a_view_of_a_built_table_that_is_still_held_is_named():
+    def build():
+        model = nn.Sequential(nn.Embedding(300_000, 4))
+        model.register_buffer("first", model[0].weight.data[0])
+        return model
+
+    with pytest.warns(SsdtableWarning, match='old weight of "0"'):
+        ssdtable.store_of(ssdtable.offload(build, optimizer=Adagrad())).close()
+
+
+def test_no_attribute_of_a_module_is_overwritten():
+    with ssdtable.Embedding(3, 2, optimizer=Adagrad()) as ours:
+        names = vars(ours).keys() - vars(nn.Embedding(3, 2)).keys()
+    for name in names:
+        setattr(module := nn.Embedding(3, 2), name, 7)
+        with pytest.warns(SsdtableWarning, match=f"`{name}`|no embedding"):
+            assert ssdtable.offload(module, optimizer=Adagrad()) is module

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ssdtable._sizes import MIB
 from ssdtable.errors import InvalidTypeError
 from ssdtable.nn.embedding import Embedding
-from ssdtable.nn.weight.tensor import Weight
+from ssdtable.nn.weight.tensor import Weight, weight_of
 from ssdtable.store import transfers, upkeep
 from ssdtable.store.inspection import has_stored, key_of, table_of
 from ssdtable.store.store import Store
@@ -141,11 +141,21 @@ def take_over(draft: Draft, store: Store, name: str) -> None:
 
 
 def make_real(model: nn.Module) -> None:
-    """Replaces the drafts that the model still has by parameters in memory. Ties stay."""
+    """Moves the drafts that are still the model's parameters into memory.
+
+    Ties stay, and a parameter that was a view of a draft becomes the same view of its rows.
+    """
+    tables: dict[object, Tensor] = {}
     made: dict[object, nn.Parameter] = {}
     for module in model.modules():
         for key, draft in module._parameters.items():
-            if isinstance(draft, Draft):
-                if draft.part not in made:
-                    made[draft.part] = nn.Parameter(draft.full_tensor(), draft.requires_grad)
-                module._parameters[key] = made[draft.part]
+            if not isinstance(draft, Draft):
+                continue
+            view = draft.seen
+            table = draft.part, view.dtype, view.device
+            if table not in tables:
+                tables[table] = weight_of(draft.owner, view.dtype).full_tensor().to(view.device)
+            if (which := (table, view.spans, view.axes)) not in made:
+                block = tables[table][tuple(slice(s.start, s.stop, s.step) for s in view.spans)]
+                made[which] = nn.Parameter(view.shown(block), draft.requires_grad)
+            module._parameters[key] = made[which]

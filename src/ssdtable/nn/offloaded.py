@@ -18,7 +18,10 @@ TorchModule = nn.Embedding | nn.EmbeddingBag
 
 _SHARED = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
 _OF_BAGS = ("mode", "include_last_offset")
-_OF_INSTANCES = ("name", "store", "optimizer", "fused", "output_dtype", "_groups", "_trainer")
+_OF_INSTANCES = (
+    "name", "store", "optimizer", "fused", "output_dtype",
+    "_attributes", "_groups", "_kernels", "_meter", "_owns_store", "_trainer",
+)  # fmt: skip
 
 
 def arguments_of(module: TorchModule) -> dict[str, Any]:

@@ -153,7 +153,9 @@ def _put_in(
 
 def _watch(weight: Tensor) -> Callable[[], object]:
     """Returns a weak reference to its memory, which `weight.data` holds too, or else to itself."""
-    if weight.is_meta or isinstance(weight, building.Draft):
+    if isinstance(weight, building.Draft):
+        return weakref.ref(weight.part.owner)  # every view of the draft holds this
+    if weight.is_meta:
         return weakref.ref(weight)
     memory = weight.untyped_storage()
     return weakref.ref(memory if memory.nbytes() == weight.nbytes else weight)
