@@ -11,7 +11,7 @@ from torch import nn
 
 import ssdtable
 from ssdtable import Store, Table
-from ssdtable.errors import CorruptionError, NotFoundError, StateError
+from ssdtable.errors import BadFileError, CorruptionError, NotFoundError, StateError
 from ssdtable.optim import SGD, Adagrad
 from ssdtable.store.inspection import verify
 
@@ -110,6 +110,36 @@ def test_dense_weights_move_with_the_tables(both):
     assert (ssdtable.refresh(server), server()) == (True, {2, 3})
     ssdtable.publish(trainer, server.users.store.path)
     assert (ssdtable.refresh(server), trainer.users.store.snapshots) == (False, [])
+
+
+def test_either_side_may_compile_a_layer_and_a_server_may_be_built_in_inference_mode(both):
+    trainer, publish, server = both
+    trainer.head = torch.compile(trainer.head, backend="eager")
+    publish(2)
+    assert (ssdtable.refresh(torch.compile(server, backend="eager")), server()) == (True, {2})
+    with torch.inference_mode():
+        server.count = torch.tensor(0)
+    trainer.head, server.head = trainer.head._orig_mod, torch.compile(server.head, backend="eager")
+    publish(3)
+    assert (server.users.refresh(), server()) == (True, {3})
+
+
+@pytest.mark.parametrize("layer", [nn.LazyLinear(1), nn.Linear(1, 1, device="meta")])
+def test_weights_without_values_are_neither_published_nor_refreshed(layer, both):
+    trainer, publish, server = both
+    publish(2)
+    trainer.head = server.head = layer
+    for call in (lambda: publish(3), lambda: ssdtable.refresh(server)):
+        with pytest.raises(ValueError, match=r'"head.weight" .* has no values yet'):
+            call()
+    assert server.users(IDS[0, 0]).item() == 1
+
+
+def test_dense_weights_must_be_a_safetensors_file(tmp_path):
+    torch.save({"bias": torch.ones(1)}, file := tmp_path / "weights.pt")
+    with Store.create(None) as store, pytest.raises(BadFileError, match=r"weights\.pt"):
+        store.publish(tmp_path / "served", dense=file)
+    assert not (tmp_path / "served").exists()
 
 
 def test_a_server_loads_only_the_checkpoint_that_it_was_published_from(both):

@@ -1,7 +1,6 @@
 """Publishes a whole model, and keeps a serving copy of it up to date."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from ssdtable._arguments import Progress
 from ssdtable.errors import InvalidTypeError, InvalidValueError, NotFoundError, StateError
@@ -29,11 +29,14 @@ def publish(
 ) -> Published:
     """Publishes the model's tables as `Store.publish` does, and its other weights with them.
 
-    Both are in one commit, where the dense weights are a safetensors file. `dtype` is for the
-    tables alone. No other thread may train the model meanwhile.
+    Both go into one commit, in which the other weights are a safetensors file. `dtype` applies
+    only to the tables. No other thread may train the model during the call.
     """
     store, copy = store_of(model), torch.contiguous_format
-    weights = {k: v.to("cpu", memory_format=copy, copy=True) for k, v in _dense(model).items()}
+    weights = {
+        _published_key(model, key): value.to("cpu", memory_format=copy, copy=True)
+        for key, value in _dense(model).items()
+    }
     with storage_errors(), TemporaryDirectory(prefix="ssdtable-") as folder:
         safetensors.torch.save_file(weights, file := Path(folder, "dense.safetensors"))
         return store.publish(destination, dtype, progress=progress, dense=file)
@@ -54,21 +57,33 @@ def refresh(model: nn.Module) -> bool:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """The keys of a model's weights do not depend on how it is run."""
+    """Returns the module inside any wrappers that only change how it is run."""
     if isinstance(model, DistributedDataParallel):
         return _unwrapped(model.module)
     inner = model._modules.get("_orig_mod")  # of torch.compile
     return model if inner is None else _unwrapped(inner)
 
 
+def _published_key(model: nn.Module, key: str) -> str:
+    """Leaves the wrappers out of a key, since a trainer and a server may wrap different layers."""
+    name, _, rest = key.partition(".")
+    if (child := model._modules.get(name)) is None:
+        return key
+    inner = _published_key(child, rest)
+    return inner if _unwrapped(model) is _unwrapped(child) else f"{name}.{inner}"
+
+
 def _dense(model: nn.Module) -> dict[str, Tensor]:
     with state.without_references():
-        found = _unwrapped(model).state_dict()
+        found = model.state_dict()
     for key, value in found.items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             raise InvalidTypeError(
                 f'"{key}" in the state_dict is not a dense tensor, so safetensors cannot hold it'
             )
+        if is_lazy(value) or value.is_meta:
+            way = "run a forward pass" if is_lazy(value) else "move it off the meta device"
+            raise InvalidValueError(f'"{key}" in the state_dict has no values yet; {way} first')
     return found
 
 
@@ -79,13 +94,19 @@ def _prepare(model: nn.Module, file: Path | None) -> Callable[[], object]:
             f"the store at {store_of(model).path} has no dense weights; publish it with "
             "ssdtable.publish(model, ...), or call store.refresh() for the tables alone"
         )
-    published, weights = safetensors.torch.load_file(file), {}
-    for key, own in _dense(model).items():
-        if (given := published.get(key)) is None or given.shape != own.shape:
+    published, present, weights = safetensors.torch.load_file(file), _dense(model), {}
+    for key, own in present.items():
+        if (given := published.get(_published_key(model, key))) is None or given.shape != own.shape:
             has = "nothing" if given is None else f"the shape {tuple(given.shape)}"
             raise InvalidValueError(
                 f'the model has "{key}" of shape {tuple(own.shape)}, and the published weights '
                 f"have {has} under that key"
             )
         weights[key] = given
-    return partial(model.load_state_dict, weights, strict=False)
+
+    def load() -> None:
+        # Tensors that were made in inference mode can be changed only in that mode.
+        with torch.inference_mode(any(own.is_inference() for own in present.values())):
+            model.load_state_dict(weights, strict=False)
+
+    return load

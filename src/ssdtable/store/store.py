@@ -20,7 +20,7 @@ from ssdtable.store import arrays, opening
 from ssdtable.store.bulk.expiry import checked_limits, expire
 from ssdtable.store.bulk.init import bulk_init
 from ssdtable.store.bulk.load import bulk_load
-from ssdtable.store.bulk.publishing import Published, publish
+from ssdtable.store.bulk.publishing import Published, checked_dense, publish
 from ssdtable.store.catalog import Catalog
 from ssdtable.store.engines import compaction
 from ssdtable.store.files import PathLike, checked_path, storage_errors
@@ -48,10 +48,11 @@ CHUNK_BYTES = "64MiB"
 
 
 class Store:
-    """Tables in a folder on disk. Get one from `create` or `open`.
+    """A store is a folder on disk that holds tables. Get one from `create` or `open`.
 
-    Changes last once they are committed: by `commit`, `snapshot`, `restore`, `close`, or a `with`
-    block that ends without an exception. Any thread may call any method.
+    Changes become durable at a commit. `commit`, `snapshot`, `restore`, `publish` and `close` all
+    make one, and so does a `with` block that ends without an exception. A `table` argument is a
+    table's name. Any thread may call any method.
     """
 
     def __init__(self, space: Workspace) -> None:
@@ -74,9 +75,10 @@ class Store:
         io_threads: int = IO_THREADS,
         keep_snapshots: int | None = None,
     ) -> Store:
-        """Makes a store in a new or empty folder. With `path=None` it lasts until it is closed.
+        """Makes a store in a new or empty folder. With `path=None`, closing it deletes it.
 
-        `seed` and a table's name decide its initial rows. The other arguments are as for `open`.
+        A table's initial rows depend on `seed` and on its name. The other keywords are those of
+        `open`.
         """
         settings = opening.checked_settings(engine, io_memory, io_threads, keep_snapshots)
         catalog = Catalog(checked_seed(seed))
@@ -104,16 +106,17 @@ class Store:
         """Opens a store at its last commit.
 
         Args:
-            read_only: There may be one writer, and any number of readers beside it. A published
-                store is always read-only.
-            snapshot: Opens this snapshot instead. For a writer that is a `restore`, and works even
-                if the last commit is damaged.
-            init_files: The files, or folders, where those that tables start from are now. All are
-                checked at once, and a writer's next commit records where they are.
-            engine: "native" or "rocksdict"; by default the first, if it was built.
-            io_memory: Bounds RocksDB's memory and the queues to and from it.
-            io_threads: The most threads that the native engine reads with.
-            keep_snapshots: Taking a snapshot deletes all but this many of the newest.
+            read_only: Opens the store as a reader. A store may have one writer and any number of
+                readers at once. A published store is always read-only.
+            snapshot: Opens the snapshot of this name instead. Without `read_only`, that restores
+                the store to the snapshot, which works even if the last commit is damaged.
+            init_files: Says where the files of `FromFiles` tables are, if they have moved. It takes
+                files or folders. They are checked during the call, and a writer's next commit
+                records their new paths.
+            engine: Chooses "native" or "rocksdict". The default is "native", if that was built.
+            io_memory: Bounds the memory of RocksDB and of the queues of reads and writes.
+            io_threads: Limits the number of threads that the native engine reads with.
+            keep_snapshots: Makes each new snapshot delete all but this many of the newest ones.
         """
         root = checked_path(path)
         read_only = bool(read_only) or opening.is_published(Folder(root))
@@ -139,7 +142,7 @@ class Store:
         """Opens the store at `path`, or makes one if there is none, so a script can run again.
 
         It adds those of `tables` that the store lacks, and checks the shapes of the others. `seed`
-        is for a new store. The other arguments are as for `open`.
+        applies only to a new store. The other keywords are those of `open`.
         """
         root, wanted = checked_path(path), table_list(tables)
         settings: dict[str, Any] = {
@@ -178,24 +181,27 @@ class Store:
 
     @property
     def path(self) -> Path:
+        """The store's folder."""
         return self._space.folder.root
 
     @property
     def engine(self) -> str:
-        """Which engine is in use: "native" or "rocksdict"."""
+        """The name of the engine in use, which is "native" or "rocksdict"."""
         return self._space.settings.engine
 
     @property
     def read_only(self) -> bool:
+        """Whether this is a reader, which cannot change the store."""
         return self._space.settings.read_only
 
     @property
     def closed(self) -> bool:
+        """Whether the store has been closed."""
         return self._space.transactions.closed
 
     @property
     def seed(self) -> int:
-        """The default for the initial rows of a table that is added."""
+        """The seed of a new table's initial rows, unless the table is given its own."""
         return self._space.catalog.seed
 
     @property
@@ -205,31 +211,39 @@ class Store:
 
     @property
     def meta(self) -> dict[str, Any]:
-        """A copy of what was last given to `commit`."""
+        """A copy of the `meta` dict that was last given to `commit` or `snapshot`."""
         return dict(json.loads(json.dumps(self._space.catalog.meta)))
 
     def read(self, table: str, ids: ArrayLike) -> Floats:
-        """Returns float32 rows, `[*ids.shape, dim]`. A row that is not stored is initial."""
+        """Returns the rows of `ids` as float32, in the shape `[*ids.shape, dim]`.
+
+        An id that has no stored row gets its initial row.
+        """
         return overlapping.read(self._space, table, arrays.as_array("ids", ids))
 
     def contains(self, table: str, ids: ArrayLike) -> NDArray[np.bool_]:
-        """Returns, in the shape of `ids`, whether each has a row that is stored or is in a file.
+        """Returns whether each id has a row, as booleans in the shape of `ids`.
 
-        An id that was never trained or written has none, and nor has one that expired.
+        An id has a row if it was trained, written or loaded, and has not since expired or been
+        deleted. In a `FromFiles` table, every id that the files cover has one too.
         """
         return known.contains(self._space, table, arrays.as_array("ids", ids))
 
     def read_state(self, table: str, ids: ArrayLike) -> dict[str, Floats]:
-        """Returns the rows' optimizer state by field: `[*ids.shape, dim]` or `[*ids.shape, 1]`."""
+        """Returns the rows' optimizer state, as a dict with an array for each field.
+
+        An array has the shape `[*ids.shape, dim]`, or `[*ids.shape, 1]` for a row-wise field.
+        """
         given = arrays.as_array("ids", ids)
         with self._space.transaction():
             stored = self._space.catalog[table]
             return access.read_state(self._space, stored, arrays.checked_ids(stored.table, given))
 
     def write(self, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
-        """Sets rows to finite `[*ids.shape, dim]` values. Of repeated ids, the last wins.
+        """Sets the rows of `ids`. `rows` must be finite, and have the shape `[*ids.shape, dim]`.
 
-        A row keeps its optimizer state, unless that holds NaN or infinity.
+        If an id is repeated, its last row wins. A row keeps its optimizer state, unless that holds
+        NaN or infinity.
         """
         space = self._space
         with space.transactions.job(write=True):
@@ -243,7 +257,7 @@ class Store:
                 access.write(space, stored, checked.ravel(), narrowed)
 
     def delete(self, table: str, ids: ArrayLike) -> None:
-        """Returns rows, and their optimizer state, to their initial values."""
+        """Removes stored rows, so that their ids have initial values and optimizer state again."""
         given = arrays.as_array("ids", ids)
         with self._space.transaction(write=True):
             stored = self._space.catalog[table]
@@ -261,9 +275,9 @@ class Store:
             return sum(non_finite.reset(space, stored) for stored in chosen)
 
     def scan(self, table: str, *, chunk_bytes: Size = CHUNK_BYTES) -> Iterator[tuple[Ids, Floats]]:
-        """Yields chunks of `(ids, rows)`: the rows that are stored, in id order.
+        """Yields the stored rows in id order, as chunks of `(ids, rows)` within `chunk_bytes`.
 
-        Rows that are still in the files that a table starts from are not among them.
+        It leaves out the rows of a `FromFiles` table that are only in its files.
         """
         with self._space.transaction():
             row_bytes = access.scan_row_bytes(self._space.catalog[table])
@@ -284,12 +298,13 @@ class Store:
     ) -> tuple[Floats, Ids]:
         """Returns `(scores, ids)` of each query's `k` best rows, among those that `contains` finds.
 
-        It is exact, and reads the whole table once. The best comes first, and of equal scores the
-        lowest id. A table with fewer than `k` rows gives them all.
+        It scores every row in float32, and so reads the whole table once. The highest score comes
+        first, and among equal scores the lowest id does.
 
         Args:
-            queries: `[..., dim]`. Both results are `[..., k]`.
-            metric: "dot" for the inner product, or "cosine".
+            queries: Has the shape `[..., dim]`. Both results have the shape `[..., k]`, with fewer
+                columns if the table has fewer than `k` rows.
+            metric: Is "dot" for the inner product, or "cosine" for cosine similarity.
             chunk_bytes: Bounds the memory for rows and their scores.
         """
         with self._space.transaction():
@@ -306,7 +321,10 @@ class Store:
         return scores.reshape(shape), ids.reshape(shape)
 
     def ids_of(self, table: str, tokens: Iterable[str | bytes], missing: int | None = None) -> Ids:
-        """Returns the ids of tokens. One that the table lacks gets `missing`, or is an error."""
+        """Returns the id of each token, which is a string that named a row when it was loaded.
+
+        A token that the table lacks gets the id `missing`. Without `missing`, it is an error.
+        """
         ids = overlapping.ids_of(self._space, table, wanted := naming.encoded(tokens))
         if missing is not None:
             ids[ids < 0] = integer("missing", missing, INT64_MIN)
@@ -316,7 +334,10 @@ class Store:
         return ids
 
     def tokens_of(self, table: str, ids: ArrayLike) -> list[str | None]:
-        """Returns each id's token, or None. `encode(errors="surrogateescape")` gives its bytes."""
+        """Returns each id's token, or None for an id that has none.
+
+        If a token is not valid UTF-8, `token.encode(errors="surrogateescape")` gives its bytes.
+        """
         found = overlapping.tokens_of(self._space, table, arrays.as_array("ids", ids))
         return [None if token is None else naming.decoded(token) for token in found]
 
@@ -328,15 +349,18 @@ class Store:
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Stores every initial row of a table, or of all bounded tables: all or nothing.
+        """Stores every initial row of a table. If it fails, nothing is changed.
+
+        Without `table`, it covers every table that has a number of rows.
 
         A table that starts from files keeps its stored rows, and gets a copy of the others. It then
         needs the files no more, and a row that is deleted afterwards returns to zeros.
 
         Args:
             chunk_bytes: Bounds the memory of all chunks in flight together.
-            overwrite: Discards stored rows and optimizer state; otherwise they are an error.
-            progress: Called on this thread with the bytes of rows done, and their total.
+            overwrite: Discards the stored rows and their optimizer state. Without it, a table that
+                has stored rows is refused, unless it starts from files.
+            progress: Is called on this thread as `progress(done_bytes, total_bytes)`.
         """
         check_callback(progress)
         names = [n for n, each in self.tables.items() if each.rows] if table is None else [table]
@@ -351,16 +375,18 @@ class Store:
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Stores many rows, with fresh optimizer state: all or nothing.
+        """Stores many rows, with fresh optimizer state. If it fails, nothing is changed.
 
         Args:
-            source: An `[n, dim]` array for ids 0 to n - 1, a pair `(ids, rows)` or an iterator of
-                pairs. Ids may come in any order; of repeated ones, the last wins. A list of str
-                or bytes in their place is of tokens, and new ones are numbered in order.
+            source: Is an `[n, dim]` array for the ids 0 to n - 1, a pair `(ids, rows)`, or an
+                iterator of such pairs. Ids may come in any order, and if one is repeated, its last
+                row wins. In place of ids, a pair may have a list of tokens, as str or bytes. A
+                known token keeps its id, and a new one takes the next id.
             chunk_bytes: Bounds the memory used beyond the source's own.
-            overwrite: Discards the table's other rows, those in files too, and its tokens;
-                otherwise they stay.
-            progress: Called with the bytes of rows taken in, and their total or None.
+            overwrite: Discards the table's tokens and all its other rows, including those of
+                `FromFiles`. Without it, they stay.
+            progress: Is called as `progress(done_bytes, total_bytes)`. The total is None if it is
+                not known.
         """
         check_callback(progress)
         bulk_load(self._space, table, source, chunk_bytes, overwrite, progress)
@@ -372,7 +398,7 @@ class Store:
             catalog.put(catalog.draft(table, None if seed is None else checked_seed(seed)))
 
     def grow(self, table: str, rows: int | None) -> None:
-        """Raises a table's row count, or with None lifts the bound. No row is written."""
+        """Raises a table's number of rows. With `rows=None`, any int64 becomes an id."""
         with self._space.transaction(write=True):
             self._space.catalog.grow(table, rows)
 
@@ -389,12 +415,15 @@ class Store:
         older_than: Duration | None = None,
         max_rows: int | None = None,
     ) -> int:
-        """Returns the rows that pass any of these limits to their initial values, and counts them.
+        """Drops the rows that have not been updated lately, and returns how many it dropped.
+
+        A dropped row has its initial values and optimizer state again. Give at least one limit. If
+        you give several, a row stays only if it meets them all.
 
         Args:
             steps: Keeps only the rows that the table's last `steps` steps updated.
-            table: By default it applies the limits to each table that has been trained. One that
-                was only loaded or written loses rows only if it is named.
+            table: Names the table. By default, the limits apply separately to each table that has
+                been trained, and a table that was only loaded or written keeps its rows.
             older_than: Keeps only the rows updated within this time, such as "30d" or a
                 `timedelta`. An update dates from the commit that saved it.
             max_rows: Keeps at most this many rows, those that were updated last.
@@ -414,12 +443,19 @@ class Store:
     ) -> Published:
         """Commits, then makes or updates a read-only store for serving, without optimizer state.
 
-        `dtype` may also be "int8" or "int4". By default a table keeps the one that it has there.
-        `dense` is a safetensors file of a model's other weights, to copy into the same commit.
+        A reader publishes the commit that it is on. An update writes only the rows that changed.
+
+        Args:
+            destination: Is a new or empty folder, or one that was published to before.
+            dtype: Is "float32", "float16", "bfloat16", "int8" or "int4". By default, a new store
+                has each table's own dtype, and an update keeps the published ones.
+            progress: Is called as `progress(done_bytes, None)`.
+            dense: Names a safetensors file of a model's other weights, which is copied into the
+                same commit. `ssdtable.publish` makes that file for you.
         """
         check_callback(progress)
         folder, dtype = self._outside(destination), dtype and dtype_name(dtype)
-        weights = None if dense is None else checked_path(dense)
+        weights = None if dense is None else checked_dense(checked_path(dense))
         if not self.read_only:
             self.commit()
         settings = self._space.settings
@@ -447,10 +483,11 @@ class Store:
         return destination
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
-        """Makes every change durable at once, those of attached modules too.
+        """Makes every change durable at once, including all that the store's modules have trained.
 
-        `meta`, a JSON-serialisable dict, replaces the store's in the same commit. It may have 100
-        levels and 16 MiB. A signal handler may commit: the commit holds whole steps.
+        `meta` is a JSON-serialisable dict of your own, of at most 100 levels and 16 MiB. It
+        replaces `store.meta` in the same commit. A commit never holds part of a training step, even
+        if a signal handler makes it.
         """
         space, meta = self._space, None if meta is None else checked_meta(meta)
         with space.transaction(write=True):
@@ -460,21 +497,23 @@ class Store:
                 space.commit()
 
     def refresh(self) -> bool:
-        """Moves a reader, and its modules, on to the last commit. Returns whether that was new.
+        """Moves a reader and its modules to the newest commit, and returns whether they moved.
 
-        It waits for other threads' `pinned` blocks to end.
+        It waits for other threads' `pinned` blocks to end, and is an error inside one of its own
+        thread's. It does nothing to a writer, or to a reader of a snapshot.
         """
         return self._versions.refresh()
 
     def pinned(self) -> AbstractContextManager[None]:
         """Keeps a reader on its commit for a `with` block, such as one whole forward pass.
 
-        Any number of threads may be in such blocks at once. A writer's own changes still show.
+        Any number of threads may be in such blocks at once. On a writer, the block does not hide
+        the changes that other threads make.
         """
         return self._versions.pinned()
 
     def compact(self) -> None:
-        """Rewrites the store without its outdated rows. Their disk is free after a commit."""
+        """Rewrites the store without old copies of rows. The next commit frees their disk space."""
         space = self._space
         with space.transaction(write=True):
             space.flush()
@@ -490,7 +529,10 @@ class Store:
             return self._space.snapshots.names()
 
     def snapshot(self, name: str, meta: Mapping[str, Any] | None = None) -> None:
-        """Commits, and keeps that commit under a new name. It shares its files by hard link."""
+        """Commits, and keeps that commit under a name that is not yet in use.
+
+        A snapshot shares the store's files through hard links. `meta` is as for `commit`.
+        """
         space, meta = self._space, None if meta is None else checked_meta(meta)
         with space.transaction(write=True), storage_errors():
             space.snapshots.check_unused(name)
@@ -523,7 +565,7 @@ class Store:
                 copy_snapshot(commit, name, folder, self.engine)
 
     def close(self, *, commit: bool = True) -> None:
-        """Commits, unless told not to, and lets go of the store even if that fails."""
+        """Commits, unless `commit` is false, and releases the store even if the commit fails."""
         space = self._space
         with space.transactions.job(checked=False):
             if self.closed or space.transactions.inherited:

@@ -7,8 +7,10 @@ of its cache.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from safetensors import safe_open
 
 from ssdtable._arguments import Progress
 from ssdtable.errors import InvalidValueError
@@ -32,6 +34,8 @@ from ssdtable.store.manifest import (
 from ssdtable.store.rows import access
 from ssdtable.store.rows.codec import Codec, keys_of
 from ssdtable.store.table import Table
+from ssdtable.store.tensors.headers import check_is_file
+from ssdtable.store.tensors.problems import reading
 from ssdtable.store.workspace import Workspace
 
 _RESET = "store.reset_non_finite() resets such rows"
@@ -41,13 +45,15 @@ MOST_UPDATES = 64  # between merges; each adds a filter for a read to pass
 
 @dataclass
 class Published:
-    """What `Store.publish` did.
+    """Reports what `Store.publish` did.
 
     Attributes:
-        compared, written, deleted: Counts of rows. Only the rows that may have changed are
-            compared, if the store's journal knows them.
+        compared: The number of the source's rows that were read. If the source's journal knows
+            which rows may have changed, only those are read.
+        written: The number of rows that were new or different, and so were written.
+        deleted: The number of published rows that were removed because the source lacks them.
         written_bytes: The size of the rows that were written.
-        dropped: The tables that the source no longer has.
+        dropped: The names of the tables that were removed because the source lacks them.
     """
 
     compared: int = 0
@@ -55,6 +61,14 @@ class Published:
     deleted: int = 0
     written_bytes: int = 0
     dropped: tuple[str, ...] = ()
+
+
+def checked_dense(file: Path) -> Path:
+    """Refuses a file of dense weights that every server would fail to read."""
+    with reading(file):
+        check_is_file(file)
+        with safe_open(file, "numpy"):
+            return file
 
 
 def publish(
