@@ -259,8 +259,11 @@ def defaults(folder):
         (adagrad, {}, "a", r'eps .* 1e-10 for table "a" .* 1e-08 for the stock table "b"'),
         (adagrad, {"eps": 0.1}, "a", None),
         (torch.optim.SGD, {}, "ab", None),
+        ((torch.optim.SGD, adagrad), {}, "a", None),  # each table has its own class's lr
     ):
-        _apply_optimizer_in_backward(rule, (module := bags("ab")).parameters(), dict(settings))
+        module, rules = bags("ab"), rule if isinstance(rule, tuple) else (rule, rule)
+        for each, weight in zip(rules, module.parameters(), strict=True):
+            _apply_optimizer_in_backward(each, [weight], dict(settings))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             plugin.close(shard(module, folder / "defaults", tables=list(chosen)), commit=False)

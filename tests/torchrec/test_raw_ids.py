@@ -274,6 +274,7 @@ def variable_batches(path):
 
 def at_one_rank(folder):
     timed = configs.TimestampBasedEvictionPolicy
+    publishing = {"kvzch_tbe_config": KVZCHTBEConfig(optimizer_type_for_st="adam")}
     for policy, options, message in (
         (configs.CountBasedEvictionPolicy(), {}, 'CountBasedEvictionPolicy of table "t"'),
         (configs.CountTimestampMixedEvictionPolicy(), {}, "CountTimestampMixed"),
@@ -283,13 +284,16 @@ def at_one_rank(folder):
         (timed(inference_eviction_ttl_mins=5), {}, "inference_eviction_ttl_mins"),
         (timed(max_inference_id_num_per_rank=5), {}, "max_inference_id_num_per_rank"),
         (None, {"fused_params": {"embedding_cache_mode": True}}, "embedding_cache_mode"),
+        (None, {"fused_params": publishing}, 'optimizer_type_for_st of table "t"'),
         (None, {"admit_after": 2}, "must be a dict"),
         (None, {"admit_after": {"t": 256}}, "at most 255"),
         (None, {"admit_after": {"u": 2}}, r"""names "u", and the virtual .* \['t'\]"""),
     ):
         with pytest.raises(Error, match=message):
             one_table(folder / "no", virtual(torchrec.EmbeddingBagConfig, "t", policy), **options)
-    return resharded(folder / "run")
+    # TorchRec's de-duplication of ids is for bounded ones, so it must be left out.
+    with mock.patch.object(torchrec.distributed.embedding, "get_ec_index_dedup", return_value=True):
+        return resharded(folder / "run")
 
 
 def test_raw_ids_are_admitted_and_expire_as_in_one_store_however_they_are_sharded(ranks, tmp_path):

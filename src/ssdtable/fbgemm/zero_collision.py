@@ -15,7 +15,7 @@ from ssdtable.fbgemm.settings import refuse
 from ssdtable.store import Shard, Store, Table
 from ssdtable.store.inspection import step_of
 
-_REFUSED = {
+REFUSED = {
     "backend_return_whole_row": "rows with FBGEMM's header and state inside them",
     "embedding_cache_mode": "rows that start as zeros and are only ever written",
     "load_ckpt_without_opt": "checkpoints without optimizer state",
@@ -34,7 +34,7 @@ class ZeroCollision:
     def __init__(self, params: Any, tables: Sequence[Table]) -> None:
         if not hasattr(params, "bucket_offsets"):
             raise InvalidTypeError(f"kv_zch_params must be FBGEMM's KVZCHParams, not {params!r}")
-        refuse(params._asdict(), _REFUSED, " in kv_zch_params")
+        refuse(params._asdict(), REFUSED, " in kv_zch_params")
         self._buckets = _buckets(params, tables)
         self.tables = [
             replace(table, shard=Shard(table.name, buckets.start))

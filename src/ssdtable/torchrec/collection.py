@@ -240,8 +240,10 @@ class _Sharded(ShardedEmbeddingModule):  # type: ignore[misc]
         raise NotImplementedError
 
     def _create_input_dist(self, *arguments: Any, **named: Any) -> None:
-        super()._create_input_dist(*arguments, **named)
         raw = {name for name, table in self._declared.items() if table.whole.rows is None}
+        if raw:  # TorchRec's search for repeats takes every id to be below `num_embeddings`
+            self._use_index_dedup = False
+        super()._create_input_dist(*arguments, **named)
         for index, (kind, sharding) in enumerate(self._shardings().items()):
             if kind == "row_wise" and any(t.name in raw for t in sharding.embedding_tables()):
                 self._input_dists[index] = Router(sharding, raw, self._holder == "embeddings")

@@ -39,16 +39,18 @@ class Defaults:
         for name, key in _FBGEMM_NAMES.items():
             if key in given or self._differs(key) or (key == "eps" and not has_eps):
                 continue
+            if own.get(key) == DEFAULTS[key]:  # the table gets that value wherever it is
+                continue
             if not on_ssd:
                 self._stock.setdefault(key, table)
-            elif own.get(key, DEFAULTS[key]) != DEFAULTS[key]:
+            elif key in own:
                 self._on_ssd.setdefault(key, (table, own[key]))
             if self._differs(key):
                 ours, value = self._on_ssd[key]
                 warnings.warn(
-                    f'{name} was left out, and is {value} for table "{ours}" on SSD, as its '
-                    f"optimizer's class has it, but {DEFAULTS[key]} for the stock table "
-                    f'"{self._stock[key]}", as FBGEMM has it; give {name} to '
+                    f'{name} was left out, so it is {value} for table "{ours}" on SSD (the default '
+                    f"of its optimizer's class) but {DEFAULTS[key]} for the stock table "
+                    f'"{self._stock[key]}" (the default of FBGEMM); give {name} to '
                     "apply_optimizer_in_backward",
                     SsdtableWarning,
                     stacklevel=1,

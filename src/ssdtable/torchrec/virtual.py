@@ -8,14 +8,11 @@ from torchrec.modules.embedding_configs import NoEvictionPolicy, TimestampBasedE
 from ssdtable._arguments import integer
 from ssdtable.errors import UnsupportedError
 from ssdtable.fbgemm.settings import refuse
+from ssdtable.fbgemm.zero_collision import REFUSED
 
 _OF_POLICY = {
     "training_id_eviction_trigger_count": "expiry whenever a rank has so many ids",
     "max_inference_id_num_per_rank": "a limit on the rows that are published",
-}
-_OF_KERNEL = {
-    "load_ckpt_without_opt": "checkpoints without optimizer state",
-    "enrichment_policy": "rows from another service",
 }
 _DISABLED = 0  # of FBGEMM's triggers of eviction
 
@@ -27,7 +24,7 @@ def lifetime_minutes(config: Any, plan: Any, fused_params: Mapping[str, Any]) ->
         "kvzch_tbe_config"
     )
     if kernel:
-        refuse(kernel._asdict(), _OF_KERNEL, where)
+        refuse(kernel._asdict(), REFUSED, where)
     if policy is None or type(policy) is NoEvictionPolicy:
         return 0
     if type(policy) is not TimestampBasedEvictionPolicy:
