@@ -22,13 +22,13 @@ class IdOutOfRangeError(Error, IndexError, RuntimeError):
 
 
 class NotFoundError(Error, KeyError):
-    """The store has no table or snapshot of that name."""
+    """There is no table, snapshot or token of that name, or a commit has no dense weights."""
 
     __str__ = Exception.__str__  # KeyError would quote the whole message
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """The request is valid in torch, but not here."""
+    """The request is valid in torch, TorchRec or FBGEMM, but ssdtable cannot do it."""
 
 
 class MissingExtraError(Error, ImportError):
@@ -60,7 +60,7 @@ class StoreExistsError(StorageError, FileExistsError):
 
 
 class StoreLockedError(StorageError, RuntimeError):
-    """Another handle is using the store or the snapshot."""
+    """Another writer has the store, or a snapshot to delete is being read."""
 
 
 class CorruptionError(StorageError):

@@ -44,8 +44,8 @@ _NOT_WITH_ZCH = {"bulk_init_chunk_size": "a stored row for every possible id"}
 class SSDTableBatchedEmbeddingBags(torch.nn.Module):
     """Takes the arguments and calls of `fbgemm_gpu.tbe.ssd.SSDTableBatchedEmbeddingBags`.
 
-    It is on the current GPU if there is one. `tables` is the `EmbeddingTables` that does the work,
-    and `store` its store.
+    The module is on the current GPU if there is one. Its attribute `tables` is the
+    `EmbeddingTables` that does the work, and `store` is the `Store` that holds the rows.
     """
 
     def __init__(
@@ -207,11 +207,11 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         return self._translator.output(out, sizes)
 
     def flush(self, force: bool = False) -> None:
-        """Commits."""
+        """Commits the store, which makes every update so far durable."""
         self.tables.commit()
 
     def close(self) -> None:
-        """Commits, and lets go of the store."""
+        """Commits and closes the store."""
         self.tables.close()
 
     def create_rocksdb_hard_link_snapshot(self) -> None:
@@ -230,10 +230,13 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
     def split_embedding_weights(
         self, no_snapshot: bool = True, should_flush: bool = False
     ) -> tuple[Sequence[Weights | StoredWeights], list[Tensor] | None, list[Tensor] | None, None]:
-        """Each table, read as it is asked for. With `no_snapshot=False`, as it is now.
+        """Returns four results, of which the first has an object for each table that reads rows.
 
-        With `kv_zch_params`, each has only its stored rows, and two more lists follow: their
-        global ids, and the number of those in each bucket.
+        An object reads rows only when it is asked for them. With `no_snapshot=False`, the call
+        commits, and the objects go on showing that commit.
+
+        With `kv_zch_params`, an object has only the stored rows. The second result then has their
+        global ids, and the third the number of those in each bucket. All other results are None.
         """
         parts = self._parts(no_snapshot)
         if not (zch := self._zch):
@@ -256,9 +259,10 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
     def get_optimizer_state(
         self, sorted_id_tensor: object = None, no_snapshot: bool = True, should_flush: bool = False
     ) -> list[dict[str, Tensor]]:
-        """For each table: "momentum1", and for Adam "momentum2". Writing to one sets the state.
+        """Returns a dict of state for each table, with "momentum1" and, for Adam, "momentum2".
 
-        With `kv_zch_params`, they are copies, for each table's ids in `sorted_id_tensor`.
+        Writing to one of the tensors sets the state. With `kv_zch_params`, they are instead copies
+        of the state of each table's ids in `sorted_id_tensor`.
         """
         if zch := self._zch:
             parts = self._parts(no_snapshot)

@@ -11,11 +11,11 @@ from ssdtable.store.arrays import Ids
 
 
 def hash_ids(strings: Any) -> Ids:
-    """Returns an int64 id for each string, for a table with no bound. It needs no store.
+    """Returns an int64 id for each string, for a table with `rows=None`. It needs no store.
 
     An id is the XXH64, with seed 0, of the string's UTF-8 bytes, read as a signed number. That will
-    never change. `strings` is a list or a NumPy array, whose shape the result has, or a column of
-    Arrow, pandas or polars. It holds str or bytes, and no missing values.
+    never change. `strings` is a list, a NumPy array whose shape the result keeps, or a column of
+    Arrow, pandas or polars. It must hold str or bytes, with no missing values.
     """
     import pyarrow as pa  # it takes longer to import than the rest of the store
 
@@ -59,7 +59,8 @@ def _values_type(kind: Any) -> Any:
     """Numbers are refused, since their text is not one thing: 7 may be "7", "7.0" or "007"."""
     values = getattr(kind, "value_type", kind) if hasattr(kind, "index_type") else kind
     if not any(word in str(values).split("<")[0] for word in ("string", "binary", "null")):
-        raise TypeError(f"it holds {values}, and integers are ids as they are")
+        advice = ", and integers are ids as they are" if "int" in str(values) else ""
+        raise TypeError(f"it holds {values}{advice}")
     return values
 
 

@@ -57,15 +57,16 @@ class Shard:
 
 @dataclass(frozen=True)
 class Table:
-    """A table of `rows` by `dim`. With `rows=None`, any int64 is an id.
+    """Describes a table of `rows` rows of `dim` values. With `rows=None`, any int64 is an id.
 
     Args:
-        dtype: "float32", "float16" or "bfloat16"; in a published store also "int8" or "int4".
-        init: The distribution of its initial rows, or the files that hold them.
-        shard: Gives it the initial rows of a block of another table.
-        zero_id: The id of a row that starts as zeros, for padding, unless it is in files.
-        admit_after: An id's row is first changed, and stored, by its so-manyth step.
-        sketch_bytes: The memory for counting those steps.
+        dtype: Is "float32", "float16" or "bfloat16". A published table may be "int8" or "int4".
+        init: Gives the distribution of the initial rows, or the files that hold them.
+        shard: Gives the table the initial rows of a block of a larger table.
+        zero_id: Names a row that starts as zeros, for padding. A row of `FromFiles` is not zeroed.
+        admit_after: Keeps rare ids out of the store. With `admit_after=k`, an id is first trained
+            and stored in the `k`th step that uses it.
+        sketch_bytes: Sets the memory for counting each id's steps for `admit_after`.
     """
 
     name: str

@@ -43,12 +43,13 @@ def save(
 ) -> None:
     """Takes a checkpoint of the model and its fused optimizer. It counts only if all ranks finish.
 
-    It first expires the rows of virtual tables that have a `TimestampBasedEvictionPolicy`.
+    Every rank must call it. It first expires the old rows of the virtual tables that have a
+    `TimestampBasedEvictionPolicy`.
 
     Args:
-        name: To restore it by. If several have one name, the newest is meant.
-        extra: Rank 0's is kept with it, for `restore` to return: tensors and plain values, such
-            as the dense optimizer's `state_dict()`.
+        name: Names the checkpoint. If several have the same name, `restore` takes the newest.
+        extra: Is a dict of tensors and plain values, such as the dense optimizer's `state_dict()`.
+            The checkpoint keeps rank 0's dict, and `restore` returns it.
         keep: Deletes all but this many of the newest checkpoints.
     """
     rank = rank_of(model)
@@ -90,8 +91,8 @@ def save(
 def restore(model: nn.Module, name: str | None = None) -> dict[str, Any] | None:
     """Returns the model to a checkpoint of any world size and sharding, by default the newest.
 
-    It returns that one's `extra`, or None if no name is given and there is no checkpoint; those
-    from before an `overwrite=True` need their name.
+    Every rank must call it. It returns the checkpoint's `extra`, or None if no name is given and
+    there is no checkpoint. One from before an `overwrite=True` is restored only if it is named.
     """
     rank = rank_of(model)
     group, records = rank.group, rank.records
@@ -113,7 +114,11 @@ def restore(model: nn.Module, name: str | None = None) -> dict[str, Any] | None:
 
 
 def close(model: nn.Module, *, commit: bool = True, extra: Mapping[str, Any] | None = None) -> None:
-    """Closes the stores, with a checkpoint if `commit` and a table has changed since the last."""
+    """Closes the ranks' stores. Every rank must call it.
+
+    Unless `commit` is false, it first takes a checkpoint if a table on SSD has changed since the
+    last one, if `extra` is given, or if the model has no table on SSD. `extra` is as for `save`.
+    """
     rank = rank_of(model)
     try:
         if commit and (

@@ -37,10 +37,10 @@ def expire(
     older_than: Duration | None = None,
     max_rows: int | None = None,
 ) -> int:
-    """Does `Store.expire` for the tables on SSD, and counts the rows. Every rank calls it.
+    """Drops old rows from the tables on SSD, as `Store.expire` does, and returns how many.
 
-    `max_rows` is for a whole table, over all its shards. Without `table`, it takes the tables that
-    have been trained and are not frozen.
+    Every rank must call it, between steps. `max_rows` limits a whole table, over all its shards.
+    Without `table`, the call covers the tables that have been trained and are not frozen.
     """
     rank, limits = rank_of(model), shards.checked_limits(steps, older_than, max_rows)
     if table is not None and table not in rank.tables:

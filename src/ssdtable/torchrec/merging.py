@@ -15,8 +15,9 @@ def merge(
 ) -> None:
     """Makes a new store of a checkpoint's tables on SSD, whole and with their optimizer state.
 
-    One process calls it, with no process group, and it must see every rank's store in `path`. By
-    default it takes the newest checkpoint.
+    One process calls it, with no process group, and it must see every rank's store in `path`. It
+    takes the checkpoint called `name`, or by default the newest. If the job was given
+    `checkpoints=`, pass the same folder here.
     """
     root = checked_path(path)
     record = Records(root, checkpoints).required(name)

@@ -34,7 +34,7 @@ _PLANNING = ("tables", "sharding", "constraints", "memory", "ssd_cap", "batch_si
 def shard(model: nn.Module, path: PathLike, *, device: Device = None, **options: Any) -> Any:
     """Plans and shards a model, and returns a `DistributedModelParallel`. Every rank calls it.
 
-    It takes the keywords of `plan` and of `sharders`.
+    It takes the keywords of `plan`, except `group`, and those of `sharders`.
     """
     group, planning = world(), {name: options.pop(name) for name in _PLANNING if name in options}
     device, sharders = _device(device, group), ours.sharders(path, **options)
@@ -62,20 +62,20 @@ def plan(
     device: Device = None,
     group: dist.ProcessGroup | None = None,
 ) -> Any:
-    """A `ShardingPlan` for `sharders(...)`. Every rank calls it.
+    """Returns a `ShardingPlan` for the sharders that `sharders(...)` made. Every rank calls it.
 
     Args:
-        tables: Those to put on SSD. By default the largest, until the rest fit in memory. Virtual
-            tables always go there.
-        sharding: Of tables on SSD: "row_wise", the default for several ranks, "table_wise" or
-            "column_wise". Those under managed collision are always row-wise.
-        constraints: TorchRec's `ParameterConstraints`, by table. They win over `sharding`.
-        memory: Each rank's bytes for tables and the cache; by default its device's, or its share
-            of the host's.
-        ssd_cap: The most that each rank's tables may take with every row stored.
-        device: By default the current GPU under NCCL, and otherwise the CPU.
-        batch_size: Each rank's, for TorchRec's estimates.
-        group: The process group; by default the world.
+        tables: Names the tables to put on SSD. By default, the largest go there until the rest fit
+            in memory. Virtual tables always go there.
+        sharding: Cuts the tables on SSD "row_wise", "table_wise" or "column_wise". The default is
+            "row_wise", or "table_wise" for one rank. Managed collision is always row-wise.
+        constraints: Maps tables to TorchRec's `ParameterConstraints`, which override `sharding`.
+        memory: Sets each rank's bytes for its cache and its tables in memory. The default is the
+            GPU's memory, or on the CPU the rank's share of the host's.
+        ssd_cap: Limits the bytes that a rank's tables would take on disk with every row stored.
+        batch_size: Gives each rank's batch size, for TorchRec's estimates. The default is 512.
+        device: Defaults to the current GPU under NCCL, and otherwise to the CPU.
+        group: Is the process group, which defaults to the world.
     """
     group = group or world()
     own = [each for each in sharders if isinstance(each, Sharder)]

@@ -20,24 +20,27 @@ from ssdtable.torchrec.wrappers import ManagedBagSharder, ManagedSequenceSharder
 def sharders(
     path: PathLike, *, fused_params: Mapping[str, Any] | None = None, **options: Any
 ) -> list[Any]:
-    """TorchRec's sharders, with ours for `EmbeddingBagCollection` and `EmbeddingCollection`.
+    """Returns TorchRec's default sharders, changed so that they can put tables on SSD.
 
-    They put on SSD the tables whose compute kernel in the plan is "customized_kernel", also inside
-    feature-processed and managed-collision collections. Those that the last checkpoint at `path`
-    has start from it.
+    A table goes on SSD if its compute kernel in the plan is "customized_kernel". It must be in an
+    `EmbeddingBagCollection` or `EmbeddingCollection`, which may be inside a feature-processed or
+    managed-collision collection. Rank N keeps its store in the folder `rank-N` in `path`. If the
+    newest checkpoint there has a table, the table starts from that checkpoint.
 
     Keyword arguments:
-        fused_params: As for TorchRec's sharders.
-        cache, host_cache: For each rank, and all its tables together.
-        seed: With a table's name, it decides the initial rows; 0.
-        source: A store whose tables those of the same names start from.
-        bulk_init: Stores every initial row, except of virtual tables.
-        admit_after: For virtual tables, by name: the step of an id that first trains and stores it.
-        sketch_bytes: The memory for counting those steps, for each shard; "16MiB".
-        reopen, overwrite: For a table that has both weights in the model and a checkpoint: whether
-            to go on from the checkpoint, or start again. Checkpoints stay either way.
-        checkpoints: A folder that all ranks see; by default `checkpoints` in `path`.
-        reset_state, io_memory, io_threads, engine, directory: As for a module.
+        fused_params: Has the same meaning as for TorchRec's sharders.
+        cache, host_cache: Set the bytes of each rank's caches, for all its tables together.
+        seed: Decides the initial rows, together with a table's name. The default is 0.
+        source: Names a store. A table starts from the table of the same name in it.
+        bulk_init: Stores every initial row of the tables that are not virtual.
+        admit_after: Maps the names of virtual tables to a number `k`. An id is first trained and
+            stored in the `k`th step that uses it.
+        sketch_bytes: Sets each shard's memory for counting those steps. The default is "16MiB".
+        reopen, overwrite: Decide for a table that has both a checkpoint and weights in the model.
+            `reopen` goes on from the checkpoint, and `overwrite` starts again from the weights.
+            Neither deletes a checkpoint.
+        checkpoints: Names a folder that all ranks see. The default is `checkpoints` in `path`.
+        reset_state, io_memory, io_threads, engine, directory: Are those of ssdtable's own modules.
     """
     for name in options.keys() - {field.name for field in fields(Settings)}:
         raise InvalidTypeError(f"{name}= is not an argument of the TorchRec plugin")
@@ -59,5 +62,5 @@ def rank_of(model: nn.Module) -> Rank:
 
 
 def stats(model: nn.Module) -> list[Stats]:
-    """This rank's, for each group of tables that TorchRec looks up together."""
+    """Returns this rank's statistics for each group of tables that TorchRec looks up together."""
     return [module.stats() for module in rank_of(model).modules]
