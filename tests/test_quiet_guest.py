@@ -65,6 +65,8 @@ def test_no_module_and_no_work_on_the_cpu_starts_cuda_or_sets_a_variable(path):
     absent = ("ssdtable.fbgemm", "ssdtable.torchrec") if not find_spec("torchrec") else ()
     if not absent:
         import torchrec.distributed  # the variables that it sets are its own
+    if not find_spec("transformers"):
+        absent += ("ssdtable.transformers",)
     if not find_spec("ssdtable._rocksdb"):
         absent += ("ssdtable.store.engines.native",)
     before = dict(os.environ)

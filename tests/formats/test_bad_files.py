@@ -161,7 +161,7 @@ def test_a_pickle_is_never_run(store, tmp_path):
 
 
 def test_a_torch_archive_that_was_zipped_again_gives_no_wrong_rows(store, tmp_path):
-    tensors = {name: torch.ones(9, 4) for name in "uvw"}
+    tensors = {name: torch.full((9, 4), float(ord(name))) for name in "uvw"}
     original = saved(lambda file, tensors: torch.save(tensors, file), tensors)
     with (
         zipfile.ZipFile(io.BytesIO(original)) as old,
@@ -169,8 +169,12 @@ def test_a_torch_archive_that_was_zipped_again_gives_no_wrong_rows(store, tmp_pa
     ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    with pytest.raises(BadFileError, match="repacked"):
+    if torch.__version__ < "2.8":  # it looks a tensor's offset up, and later ones work it out
         formats.load(store, "t", tmp_path / "a.pt", tensor="w")
+        assert (store.read("t", range(9)) == ord("w")).all()
+    else:
+        with pytest.raises(BadFileError, match="repacked"):
+            formats.load(store, "t", tmp_path / "a.pt", tensor="w")
 
 
 def test_files_must_agree_and_options_apply(store, tmp_path):

@@ -76,6 +76,10 @@ def open_torch(path: Path, choices: Choices) -> Source:
         culprit = "".join(f" ({name})" for name in re.findall(r"GLOBAL (\S+)", str(error))[:1])
         problem = f"it pickles more than tensors{culprit}, and a pickle can run any code"
         raise bad(path, f"{problem}; save a state_dict() alone") from None
+    except RuntimeError as error:
+        if "not allocated yet" not in str(error):  # torch 2.7 checks a sparse tensor's values
+            raise
+        raise bad(path, "it has a sparse tensor; save the dense ones alone") from None
     tensors = {key: each for key, each in entries.items() if isinstance(each, Tensor)}
     name = choose_tensor(path, {key: t.shape for key, t in tensors.items()}, choices.tensor)
     tensor = tensors[name]
