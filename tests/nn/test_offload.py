@@ -362,14 +362,15 @@ def test_parameters_that_are_views_of_a_built_table_keep_their_shapes_and_ties()
     assert model[0].weight[7].tolist() == model[1].weight[:, 7].tolist() == [3] * 4
 
 
-def test_a_view_of_a_built_table_that_is_still_held_is_named():
+@pytest.mark.parametrize("exclude", [[], ["0"]])
+def test_a_view_of_a_built_table_that_is_still_held_is_named(exclude):
     def build():
-        model = nn.Sequential(nn.Embedding(300_000, 4))
+        model = nn.Sequential(nn.Embedding(300_000, 4), nn.Embedding(3, 4))
         model.register_buffer("first", model[0].weight.data[0])
         return model
 
     with pytest.warns(SsdtableWarning, match='old weight of "0"'):
-        ssdtable.store_of(ssdtable.offload(build, optimizer=Adagrad())).close()
+        ssdtable.store_of(ssdtable.offload(build, optimizer=Adagrad(), exclude=exclude)).close()
 
 
 def test_no_attribute_of_a_module_is_overwritten():

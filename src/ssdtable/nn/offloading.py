@@ -66,12 +66,18 @@ def offload(
     dense optimizer afterwards, from `dense_parameters(model)`.
 
     Args:
-        model: A model, or a function that builds one. The function never allocates a large table.
-        min_bytes: Smaller modules stay as they are.
-        exclude: So do the modules of these dotted names, such as one that the model reads whole.
-        overwrite: Replaces a table's stored rows, which are otherwise an error.
-        reopen: Goes on from a table's stored rows, and drops the module's weight.
-        init: Initial rows to use in place of some modules' weights, by dotted name.
+        model: It is a model, or a function that builds one. While such a function runs, each table
+            of 4 MiB or more is made on SSD, and is never allocated.
+        path: The store is in this folder. By default it is in a temporary one.
+        min_bytes: A module whose weight is smaller than this stays in memory.
+        exclude: The modules with these dotted names stay in memory. Name any module whose whole
+            weight the model reads.
+        overwrite: If the store already has rows for a table, the module's weight replaces them.
+            Without this or `reopen`, such rows are an error.
+        reopen: If the store already has rows for a table, the module goes on from them, and its
+            weight is dropped.
+        init: It maps a module's dotted name to an init, such as `Normal(0, 0.01)`, whose rows are
+            used in place of that module's weight.
     """
     if not callable(model):
         raise InvalidTypeError(
@@ -93,6 +99,11 @@ def offload(
         tables = _make_tables(chosen, _Start(by_table, overwrite, reopen), whole) if chosen else {}
         weights = {t: _watch(c.first.weight) for t, c in chosen.items() if c.first is not given}
         result = _put_in(given, chosen, tables, in_place=built)
+        weights |= {
+            name.removesuffix(".weight"): _watch(each)
+            for name, each in result.named_parameters()
+            if isinstance(each, building.Draft)  # it stays in memory, as another tensor
+        }
         building.make_real(result)
     if result is not given or any(each.first is given for each in chosen.values()):
         weights.clear()  # the caller has the module itself
