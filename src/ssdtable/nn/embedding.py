@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Embedding(SingleTable):
     """Looks rows up by id. It takes the arguments of `torch.nn.Embedding`, and the keywords of
-    `SingleTable` and `TableModule`. `dtype` is the stored one; `sparse` has no effect.
+    `SingleTable` and `TableModule`. `dtype` is that of the stored rows, and `sparse` has no effect.
     """
 
     def __init__(
@@ -59,7 +59,11 @@ class Embedding(SingleTable):
         dtype: torch.dtype | str | None = None,
         **options: Unpack[TableOptions],
     ) -> Self:
-        """Copies `[rows, dim]` weights into a table that has no stored rows, in bounded memory."""
+        """Returns a module whose table is a copy of `embeddings`, which is `[rows, dim]`.
+
+        The table is frozen unless you pass `freeze=False` and an `optimizer`. If it has stored rows
+        already, that is an error unless you pass `overwrite=True`. Copying takes bounded memory.
+        """
         weight = pretrained(embeddings, freeze, options)
         rows, dim = weight.shape
         return cls(
@@ -78,7 +82,7 @@ class Embedding(SingleTable):
 
     @eager
     def forward(self, input: Tensor) -> Tensor:
-        """`[*input.shape, dim]`."""
+        """Returns the row of each id in `input`, as `[*input.shape, dim]`."""
         return self._cast(self._lookups(self).rows(input))
 
     def _upcoming(self, input: Tensor, *others: Any, **named: Any) -> Batch:

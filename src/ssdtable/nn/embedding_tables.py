@@ -24,13 +24,15 @@ if TYPE_CHECKING:
 
 
 class EmbeddingTables(TableModule):
-    """Table-batched embedding bags, in FBGEMM's layout. See `TableModule` for the keywords.
+    """Looks up bags of ids in several tables with one call, whose input has FBGEMM's layout. It
+    takes the keywords of `TableModule`.
 
     Args:
         tables: They may differ in dim and dtype.
-        mode: "sum" or "mean", or a list with one for each table. None gives unpooled rows, and
-            needs tables of one dim.
-        feature_table_map: Each feature's table, by index; by default one feature for each table.
+        mode: It is "sum" or "mean", or a list with one of those for each table. None gives unpooled
+            rows, and needs tables of one dim.
+        feature_table_map: It lists, for each feature, the index of that feature's table in
+            `tables`. By default each table has one feature.
 
     `mode` and `feature_table_map` are attributes too.
     """
@@ -58,7 +60,7 @@ class EmbeddingTables(TableModule):
 
     @property
     def tables(self) -> list[Table]:
-        """In the order given, which `feature_table_map` refers to. `store.tables` is by name."""
+        """This lists the tables in the order given, which `feature_table_map` refers to."""
         return self._groups.tables()
 
     @eager
@@ -68,12 +70,12 @@ class EmbeddingTables(TableModule):
         """Looks up `F` features of `B` samples.
 
         Args:
-            indices: `[N]` ids, feature by feature and, within each, sample by sample.
-            offsets: `[F * B + 1]`: where each bag starts, then `N`.
-            per_sample_weights: `[N]` factors for the rows.
+            indices: It has `N` ids, feature by feature and, within each, sample by sample.
+            offsets: It has `F * B + 1` entries: where each bag starts in `indices`, and then `N`.
+            per_sample_weights: Each id's row is multiplied by its entry in these `N` factors.
 
         Returns:
-            `[B, sum of the features' dims]`, or `[N, dim]` if unpooled.
+            The result is `[B, sum of the features' dims]`, or `[N, dim]` with `mode=None`.
         """
         return self._cast(self._look_up(_batch(indices, offsets, per_sample_weights)))
 
@@ -85,11 +87,11 @@ class EmbeddingTables(TableModule):
         return _batch(indices, offsets, None)
 
     def read(self, table: str, ids: Tensor | ArrayLike) -> Tensor:
-        """The current rows of the table of that name, `[*ids.shape, dim]`, outside autograd."""
+        """Returns the named table's current rows as `[*ids.shape, dim]`, outside autograd."""
         return self._read(table, ids)
 
     def write(self, table: str, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
-        """Sets rows of the table of that name: see `Store.write`."""
+        """Sets rows of the named table, as `Store.write` does."""
         self._groups.check()
         self.store.write(table, signed(ids), rows)
 

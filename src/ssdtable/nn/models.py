@@ -36,14 +36,15 @@ def store_of(model: nn.Module) -> Store:
 def lookahead(
     model: nn.Module, loader: Iterable[_T], ids: Callable[[_T], Mapping[str, Any]], depth: int = 8
 ) -> Lookahead[_T]:
-    """Iterates over `loader`, reading the rows of the model's tables `depth` batches ahead.
+    """Iterates over `loader`, and reads later batches' rows of all the model's tables early.
 
-    Results do not change. Batches wait in memory, so the loader must not reuse them.
+    Results do not change. `depth` batches wait in memory, so the loader must not reuse their
+    tensors.
 
     Args:
-        ids: Takes a batch, and returns a dict of its ids by the name of their table. The dotted
-            name of a module serves too, with the arguments of that module's `prefetch`. For a table
-            that a batch looks up more than once, give all the ids in one tensor.
+        ids: It takes a batch, and returns a dict of its ids by the name of their table. A key may
+            also be a module's dotted name, whose value is then what that module's `prefetch` takes.
+            For a table that a batch looks up more than once, give all the ids in one tensor.
     """
     modules = _modules(model)
     if not callable(ids):

@@ -45,34 +45,42 @@ _T = TypeVar("_T")
 
 
 class TableModule(VisitedModule):
-    """What `EmbeddingTables`, `EmbeddingBag` and `Embedding` share.
+    """This is the base of `EmbeddingTables`, `EmbeddingBag` and `Embedding`, which all take the
+    keywords below.
 
     Keyword arguments:
-        optimizer: Required: one from `ssdtable.optim`, or None to freeze the tables.
-        path: The store's folder; it is created if there is none. By default a temporary one.
-        store: An open `Store`, in place of `path`. Modules that share one commit together.
-        cache: The bytes for cached rows, their optimizer state and their directory; "256MiB".
-            A `SharedCache` gives several modules one budget.
-        host_cache: The bytes for a second cache, in RAM between a GPU's and the disk; none.
-        seed: Decides a new table's initial rows. By default the seed of an existing store, or a
-            draw from torch's generator.
-        fused: Updates rows inside `backward()`. Faster, but there is no gradient to accumulate,
-            clip by norm or unscale.
-        reset_state: Discards the tables' optimizer state, as a change of optimizer requires.
-        kernels: "cuda", "avx512", "avx2", "baseline" or "reference"; by default the fastest.
-        directory: Where batches are planned and their rows found in the cache: "device" or "host".
-            The default is "device" on a GPU. Results are the same either way.
-        output_dtype: What `forward` casts its float32 result to. If given, it follows `.half()`.
+        optimizer: It is required. Pass one from `ssdtable.optim`, or None to freeze the tables.
+        path: The store is in this folder, and is created if there is none. By default it is in a
+            temporary folder, which is deleted when the module closes.
+        store: The module uses this open `Store` in place of a `path`. Modules that share a store
+            commit together.
+        cache: Cached rows, their optimizer state and their directory take at most this many bytes.
+            The default is "256MiB". A `SharedCache` gives several modules one budget.
+        host_cache: A second cache of this many bytes is kept in RAM, between a GPU's cache and the
+            disk. By default there is none.
+        seed: It decides a new table's initial rows. The default is the seed of an existing store,
+            or else a draw from torch's generator.
+        fused: If it is true, `backward()` itself updates the rows. That is faster, but leaves no
+            gradient to accumulate, clip by norm or unscale.
+        reset_state: If it is true, the tables' stored optimizer state is discarded. Changing the
+            optimizer of a trained table requires that.
+        kernels: It is "cuda", "avx512", "avx2", "baseline" or "reference". The default is the
+            fastest that the device can run.
+        directory: It is "device" or "host", and says where batches are planned and their rows are
+            found in the cache. The default is "device" on a GPU. Results are the same either way.
+        output_dtype: `forward` casts its float32 result to this dtype. If you give one, `half()`
+            and `to(dtype)` change it later.
         distributed: In a job of several ranks, "replicated" gives each a copy of the tables and
             averages their gradients, and "local" lets each train tables of its own.
         missing: With "zeros", an id that `Store.contains` does not find gives zeros, after `eval()`
             or with no optimizer. With "init", the default, it gives its initial row.
-        read_only, engine, io_memory, io_threads, keep_snapshots: As for `Store.open`.
+        read_only, engine, io_memory, io_threads, keep_snapshots: These are as for `Store.open`.
 
     Attributes:
-        store: The open `Store`.
-        optimizer, fused, output_dtype: As given. Like torch's arguments, they are there to read.
-        anchor_0: And so on: for each trainable table, a Parameter that holds its gradient's norm.
+        store: This is the open `Store` that holds the tables.
+        optimizer, fused, output_dtype: These hold the keywords of the same names. Do not set them.
+        anchor_0: Each trainable table has an anchor, numbered from 0. It is a Parameter of one
+            element, whose `.grad` is the norm of the table's gradient.
     """
 
     _directory: str | None = None  # for pickles that lack it
@@ -137,7 +145,7 @@ class TableModule(VisitedModule):
 
     @property
     def device(self) -> torch.device:
-        """Where the cache, and so the output, is."""
+        """The cache and the output are on this device."""
         return self._groups.place.device
 
     @eager
@@ -186,6 +194,7 @@ class TableModule(VisitedModule):
             anchor.requires_grad_(trainable)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or unfreezes the tables. A module with `optimizer=None` stays frozen."""
         self._set_trainable(requires_grad)
         return super().requires_grad_(requires_grad)
 
@@ -208,11 +217,11 @@ class TableModule(VisitedModule):
     def lookahead(
         self, loader: Iterable[_T], ids: Callable[[_T], Any] | None = None, depth: int = 8
     ) -> Lookahead[_T]:
-        """Iterates over `loader`, looking `depth` batches ahead. Results do not change.
+        """Iterates over `loader`, and reads the rows of later batches in the background.
 
-        `ids` gives the argument of `prefetch` for a batch, or a tuple or list of its arguments.
-        By default that is the batch itself. Batches wait in memory, so the loader must not reuse
-        them.
+        `ids` takes a batch, and returns the argument of `prefetch` for it, or a tuple or list of
+        those arguments. By default the batch itself is used. Results do not change. `depth` batches
+        wait in memory, so the loader must not reuse their tensors.
         """
         if ids is not None and not callable(ids):
             raise InvalidTypeError(f"ids must be a function of a batch, not {type(ids).__name__}")
@@ -237,7 +246,7 @@ class TableModule(VisitedModule):
                 self._meter = Meter(self._groups)
 
     def commit(self, meta: Mapping[str, Any] | None = None) -> None:
-        """Commits the whole store: see `Store.commit`. Rows stay cached."""
+        """Commits the whole store, as `Store.commit` does. Rows stay cached."""
         self._groups.check()
         self.store.commit(meta)
         self._warn_of_non_finite()
@@ -248,12 +257,16 @@ class TableModule(VisitedModule):
             self._trainer.warn_of_non_finite(wait=True)
 
     def refresh(self) -> bool:
-        """Moves a read-only module's store on to its last commit: see `Store.refresh`."""
+        """Moves a read-only module's store on to its last commit, as `Store.refresh` does."""
         self._groups.check()
         return self.store.refresh()
 
     def close(self, *, commit: bool = True) -> None:
-        """Commits, unless told not to, and frees the cache. A shared store stays open."""
+        """Commits, unless `commit` is false, and frees the cache.
+
+        It also closes the store, if the module opened that itself. One that was given as `store=`
+        stays open, as does one that `offload` opened for a model around the module.
+        """
         store, commit = self.store, commit and self._groups.handle.is_open
         if self._groups.closed:
             return

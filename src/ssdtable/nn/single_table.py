@@ -59,14 +59,16 @@ class TorchArguments(NamedTuple):
 
 
 class SingleTable(TableModule):
-    """A module with one table. `num_embeddings=None` makes any int64 an id.
+    """This is the base of `Embedding` and `EmbeddingBag`, which have one table each. With
+    `num_embeddings=None`, any int64 is an id.
 
     Keyword arguments, beside those of `TableModule`:
-        name: The table's name in the store; "weight".
-        init: The distribution of a new table's rows, or `FromFiles`; `Normal(0, 1)`, as in torch.
-        overwrite: Lets `from_pretrained`, `torch.nn.init` and `weight.copy_` replace rows that the
-            table has stored already.
-        admit_after, sketch_bytes: As for `Table`.
+        name: The table has this name in the store. The default is "weight".
+        init: A new table's rows come from this distribution, or from a `FromFiles`. The default is
+            `Normal(0, 1)`, as in torch.
+        overwrite: If it is true, `from_pretrained`, `torch.nn.init` and `weight.copy_` may replace
+            rows that the table has stored already.
+        admit_after, sketch_bytes: These are as for `Table`.
 
     `name` and torch's arguments are attributes too.
     """
@@ -127,12 +129,13 @@ class SingleTable(TableModule):
 
     @property
     def num_embeddings(self) -> int | None:
+        """The table has this many rows now. It is None if any int64 is an id."""
         return table_of(self.store, self.name).rows
 
     @property
     @eager
     def weight(self) -> Weight:
-        """The table as a tensor whose values stay in the store. It is not a Parameter.
+        """This is the table as a tensor whose values stay in the store. It is not a Parameter.
 
         It can be indexed, looked up, written, initialised and, without gradients, multiplied. Any
         other operation that needs every row raises `NoWeightError`.
@@ -159,11 +162,11 @@ class SingleTable(TableModule):
         return Lookups(look_up, self._groups, self.store, rules)
 
     def read(self, ids: Tensor | ArrayLike) -> Tensor:
-        """The current rows, `[*ids.shape, dim]`, outside autograd."""
+        """Returns the current rows of these ids as `[*ids.shape, dim]`, outside autograd."""
         return self._read(self.name, ids)
 
     def write(self, ids: Tensor | ArrayLike, rows: Tensor | ArrayLike) -> None:
-        """Sets rows: see `Store.write`."""
+        """Sets the rows of these ids, as `Store.write` does."""
         self._groups.check()
         self.store.write(self.name, signed(ids), rows)
 

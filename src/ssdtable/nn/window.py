@@ -61,8 +61,8 @@ class _NoStorage(NamedTuple):
 
 
 class Window(Tensor):
-    """An operation on it reads its rows, and one in place writes them back. A slice is a window
-    too, and any other view is a copy.
+    """This is a tensor whose values stay in a store. An operation on it reads its rows, and one in
+    place writes them back. A slice is a window too, and any other view is a copy.
     """
 
     part: Part
@@ -89,7 +89,7 @@ class Window(Tensor):
         return slice(self.spans[1].start, self.spans[1].stop) if self.spans[1:] else slice(1)
 
     def full_tensor(self) -> Tensor:
-        """All of its values, in memory."""
+        """Returns a copy of all its values, in memory."""
         out = torch.empty(self.shape, dtype=self.dtype, device=CPU)
         store = self.part.reader or self.part.store
         with transfers.exclusive(store):

@@ -14,7 +14,7 @@ from ssdtable.store.fields import Field, Layout
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD` without momentum. It keeps no state."""
+    """Matches `torch.optim.SGD` without momentum. It keeps no state."""
 
     _rule = _core.Optimizer.sgd
 
@@ -63,7 +63,7 @@ class _Adagrad(Optimizer):
 
 
 class Adagrad(_Adagrad):
-    """`torch.optim.Adagrad`: `dim` floats of state a row. `eps` defaults to 1e-10."""
+    """Matches `torch.optim.Adagrad`. A row has `dim` floats of state. `eps` defaults to 1e-10."""
 
     _rule = _core.Optimizer.adagrad
     _default_eps = 1e-10
@@ -73,9 +73,9 @@ class Adagrad(_Adagrad):
 
 
 class RowwiseAdagrad(_Adagrad):
-    """FBGEMM's row-wise Adagrad: one float of state a row. `eps` defaults to 1e-8.
+    """Matches FBGEMM's row-wise Adagrad. A row has one float of state. `eps` defaults to 1e-8.
 
-    `sum += mean(g * g)`, then `row -= lr * g / (sqrt(sum) + eps)`.
+    For a gradient `g`, it does `sum += mean(g * g)`, then `row -= lr * g / (sqrt(sum) + eps)`.
     """
 
     _rule = _core.Optimizer.rowwise_adagrad
@@ -122,7 +122,10 @@ class _Adam(Optimizer):
 
 
 class Adam(_Adam):
-    """`torch.optim.SparseAdam`: `2 * dim` floats of state a row, which decay only in its steps."""
+    """Matches `torch.optim.SparseAdam`. A row has `2 * dim` floats of state.
+
+    A row's moments decay only in the steps that update that row.
+    """
 
     _rule = _core.Optimizer.adam
 
@@ -131,9 +134,10 @@ class Adam(_Adam):
 
 
 class PartialRowwiseAdam(_Adam):
-    """Lazy Adam with one second moment a row, of `mean(g * g)`: `dim + 1` floats of state.
+    """Works like `Adam`, but keeps one second moment for a whole row, so `dim + 1` floats of state.
 
-    As in FBGEMM, `eps` is added to the root of the second moment after its bias is corrected.
+    For a gradient `g`, that moment follows `mean(g * g)`. As in FBGEMM, `eps` is added to its root
+    after its bias is corrected.
     """
 
     _rule = _core.Optimizer.partial_rowwise_adam

@@ -33,14 +33,17 @@ class Trainer(Protocol):
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of the table optimizers. Each table of each module that it is given to becomes a
-    param group, with the table's `name`, so make schedulers after the modules.
+    """This is the base of the table optimizers. Give one to a module as `optimizer=`.
+
+    Each of the module's tables then becomes a param group, whose "name" is the table's. So make
+    learning-rate schedulers after the modules.
 
     Args:
-        lr: The learning rate.
-        weight_decay: Adds `weight_decay * row` to the gradient, for a step's rows alone.
-        decoupled_weight_decay: Instead, multiplies the row by `1 - lr * weight_decay` first.
-        max_gradient: Clamps each element of a row's summed gradient to plus or minus this.
+        lr: This is the learning rate.
+        weight_decay: A step adds `weight_decay * row` to the gradient of each row that it updates.
+        decoupled_weight_decay: If it is true, a step leaves the gradient alone, and instead
+            multiplies the row by `1 - lr * weight_decay` before the update.
+        max_gradient: Each element of a row's summed gradient is clamped to plus or minus this.
     """
 
     _rule: ClassVar[_core.Optimizer]
@@ -80,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Updates the rows that have a gradient, in all its modules or in none.
 
-        Modules with `fused=True` have no gradient.
+        It does nothing for a module with `fused=True`, whose rows `backward()` has updated already.
         """
         loss = None
         if closure is not None:

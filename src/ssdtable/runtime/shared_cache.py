@@ -37,14 +37,16 @@ class Want(NamedTuple):
 
 
 class SharedCache:
-    """One budget for several modules. Give the same object to each of them as `cache=`.
+    """Keeps several modules within one memory budget. Give each the same object as `cache=`.
 
-    Each feature gets the same number of slots, and a table that fits whole leaves the rest to the
-    others. Adding or moving a module empties the caches of all of them.
+    Every table can cache the same number of rows for each of its features. A table that fits whole
+    leaves the rest of its share to the others. Adding or moving a module empties the caches of all
+    of them.
 
     Args:
-        size: The bytes for all the modules' caches together.
-        host_cache: The bytes for all their second caches, in RAM below a GPU's.
+        size: All the modules' caches together take at most this many bytes.
+        host_cache: Their second caches, which are in RAM between a GPU's caches and the disk,
+            together take at most this many bytes. By default there are none.
     """
 
     def __init__(self, size: Size, host_cache: Size | None = None) -> None:

@@ -9,9 +9,10 @@ from ssdtable.runtime.groups import Groups
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Counts since the module was made or `reset_stats()` was called, and memory now.
+    """Says what a module's cache has done, and how much memory it uses now.
 
-    A row that had to be fetched is a miss, even if prefetching fetched it in time.
+    The counts start when the module is made, and again at each `reset_stats()`. A row that had to
+    be fetched is a miss, even if prefetching fetched it in time.
     """
 
     hit_rate: float  #: the share of lookups whose row was cached
