@@ -194,6 +194,9 @@ REFUSED = {
 def test_what_needs_every_row_is_named(pair, name, device):
     if device == "standin" and name == "custom autograd function":
         pytest.skip("torch's engine aborts on the stand-in when this leaf is given a gradient")
+    asks = "handle_torch_function" in torch.autograd.backward.__code__.co_names
+    if name == "autograd.backward" and not asks:
+        pytest.skip("this version of torch does not show backward's inputs to a subclass")
     ours, theirs = pair
     with pytest.raises(NoWeightError, match=f"{name} .*; .+"):
         REFUSED[name](ours.weight)
