@@ -92,12 +92,17 @@ def test_it_goes_on_from_the_store_and_after_the_checkpoint_has_moved(kind, save
     assert same(logits(opened(folder.rename(tmp_path / "moved"), path)), trained)
 
 
-def test_trained_rows_that_another_class_would_not_use_are_a_warning(saved, path):
+def test_trained_rows_that_the_model_would_not_use_are_a_warning(saved, path):
     model = opened(saved("qwen4_exp"), path, optimizer=SGD())
     models.take_a_step(model)
     ssdtable.store_of(model).close()
     with pytest.warns(errors.SsdtableWarning, match=f'trained rows for "{QWEN}"'):
         opened(saved("qwen4_exp"), path, model_class=transformers.AutoModel)
+    with (
+        pytest.warns(errors.SsdtableWarning, match="found no table"),
+        pytest.warns(errors.SsdtableWarning, match=f'trained rows for "{QWEN}"'),
+    ):
+        from_pretrained(saved("qwen4_exp"), path)
 
 
 def test_a_folder_of_adapters_opens_with_its_base(saved, tmp_path, path):

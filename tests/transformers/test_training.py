@@ -174,6 +174,11 @@ def test_a_checkpoints_adapters_open_with_its_rows_or_with_a_warning(saved, tmp_
         opened(run / "checkpoint-1", path, min_bytes=0)
     with pytest.raises(errors.InvalidValueError, match=r"has the tables.*min_bytes") as kept:
         opened(run / "checkpoint-2", tmp_path / "new")
+    with (
+        pytest.warns(errors.SsdtableWarning, match="found no table"),
+        pytest.raises(errors.InvalidValueError, match=r"has the tables.*has \[\].*min_bytes"),
+    ):
+        opened(run / "checkpoint-2", None, min_bytes="1GiB")
     for each in (path, None, tmp_path / "new"):
         assert same(logits(opened(run / "checkpoint-2", each, min_bytes=0)), expected)
     del kept  # its traceback had the model, which must not have kept the store locked

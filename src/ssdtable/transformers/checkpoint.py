@@ -56,7 +56,8 @@ class Checkpoint:
 
     def check_index(self, weight_map: Mapping[str, str]) -> None:
         """Raises if a file lacks a tensor that the index gives it, and no other file has it."""
-        for name in sorted(weight_map.keys() - self.parts.keys())[:1]:
+        if missing := weight_map.keys() - self.parts.keys():
+            name = min(missing)
             file = next((f for f in self._files if f.name == weight_map[name]), weight_map[name])
             raise BadFileError(
                 f'{file} lacks tensor "{name}", which the checkpoint\'s index says that it has; '

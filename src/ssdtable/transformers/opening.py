@@ -15,7 +15,7 @@ from ssdtable.nn import options as of_modules
 from ssdtable.optim import Optimizer
 from ssdtable.store import FromFiles, Store
 from ssdtable.store.files import PathLike
-from ssdtable.store.inspection import has_stored
+from ssdtable.store.inspection import has_stored, holds_store
 from ssdtable.transformers import snapshots
 from ssdtable.transformers.classes import concrete_class
 from ssdtable.transformers.loading import LeftOut, embeddings, load_without_tables, unsupported
@@ -59,9 +59,14 @@ def from_pretrained(
     keywords.pop("code_revision", None)  # only an auto class takes it
     excluded = [exclude] if isinstance(exclude, str) else exclude
     loaded, tables = load_without_tables(kind, name_or_folder, keywords, least, excluded)
-    if not tables:
-        return loaded
     model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info=True
+    folder = Path(name_or_folder, keywords.get("subfolder") or "")
+    if not tables:
+        snapshots.follow(model, folder)  # it raises if the checkpoint has trained tables
+        if path is not None and holds_store(path):
+            with Store.open(path, True, engine=options.get("engine")) as store:
+                _warn_of_unused_rows(store, ())
+        return loaded
     inits, devices = _prepare(model, tables)
     del tables  # offload replaces some modules, and warns if the old ones are still held
     others = embeddings(model).keys() - inits.keys()
@@ -72,7 +77,7 @@ def from_pretrained(
         _place(model, devices)
         if owns_store:
             _warn_of_unused_rows(store_of(model), inits.keys())
-        snapshots.follow(model, Path(name_or_folder, keywords.get("subfolder") or ""))
+        snapshots.follow(model, folder)
     except BaseException:
         for table in hosts.tables_of(model).values():
             table.close(commit=False)
@@ -95,9 +100,8 @@ def _place(model: nn.Module, devices: Mapping[str, torch.device]) -> None:
 def _warn_of_unused_rows(store: Store, opened: Collection[str]) -> None:
     if unused := [name for name in store.tables if name not in opened and has_stored(store, name)]:
         warnings.warn(
-            f'the store at {store.path} has trained rows for "{unused[0]}", and this model uses '
-            f"only {list(opened)}; pass the model_class, min_bytes and exclude that it was trained "
-            "with",
+            f'the store at {store.path} has trained rows for "{unused[0]}", and this model does '
+            "not use them; pass the model_class, min_bytes and exclude that it was trained with",
             SsdtableWarning,
             stacklevel=3,
         )
