@@ -184,6 +184,26 @@ def test_a_checkpoints_adapters_open_with_its_rows_or_with_a_warning(saved, tmp_
     del kept  # its traceback had the model, which must not have kept the store locked
 
 
+def test_adapters_that_peft_loads_get_their_rows_or_a_warning(saved, tmp_path, path):
+    model = with_lora(opened(saved("gemma4"), path, optimizer=SGD(lr=1)))
+    trainer(model, run := tmp_path / "run", max_steps=2, save_steps=1).train()
+    expected = logits(model)
+    with pytest.warns(errors.SsdtableWarning, match="saved with other rows"):
+        model.load_adapter(run / "checkpoint-1", "earlier")
+    ssdtable.store_of(model).close()
+    for each in (path, tmp_path / "new", tmp_path / "new"):
+        model = peft.PeftModel.from_pretrained(opened(saved("gemma4"), each), run / "checkpoint-2")
+        assert same(logits(model), expected)
+        ssdtable.store_of(model).close()
+
+
+def test_adapters_of_a_frozen_table_go_on_another_base(saved, tmp_path, path):
+    trainer(with_lora(opened(saved("gemma4"), None)), tmp_path, max_steps=1).train()
+    base = opened(saved("gemma4", torch.bfloat16), path)
+    before = rows_of(base)
+    assert same(rows_of(peft.PeftModel.from_pretrained(base, tmp_path / "checkpoint-1")), before)
+
+
 def test_a_trainer_leaves_the_tables_rate_and_snapshots_as_it_found_them(saved, tmp_path, path):
     model = with_lora(opened(saved("gemma4"), path, optimizer=(ours := SGD(lr=1))))
     before = [dict(group) for group in ours.param_groups]

@@ -35,21 +35,23 @@ def from_pretrained(
     cache: Size = of_modules.CACHE,
     **keywords: Any,
 ) -> Any:
-    """Returns a model of the stock class, whose large tables are read in place from its files.
+    """Opens a checkpoint as transformers does, but leaves its large tables in their files.
 
     The store at `path` holds only the rows that training changes, and a later call goes on from
-    them. The checkpoint's files are never written, and must stay. The other keywords of
-    `TableModule`, except `seed`, go to the tables, and all the rest go to transformers.
+    them. The checkpoint's files are never written, and must stay unchanged while the store uses
+    them. The keywords of `TableModule`, except `seed`, go to the tables, and all other keywords go
+    to transformers. A table that is tied to another weight is loaded into memory, with a warning.
 
     Args:
-        name_or_folder: A checkpoint in safetensors: its name on the hub, or its folder.
-        path: The store's folder; it is created if there is none. By default a temporary one.
+        name_or_folder: The hub name or the folder of a checkpoint in safetensors, or of PEFT's
+            adapters for one.
+        path: The store's folder, which is created if needed. By default the store is temporary.
         model_class: A model class, or an auto class such as `AutoModelForCausalLM`. By default it
             is the class that the checkpoint's config names.
-        min_bytes: Smaller tables are loaded into memory. So is a tied one, with a warning.
-        exclude: So are the modules of these dotted names, without a warning.
-        optimizer: One from `ssdtable.optim` to train the tables, or None to freeze them.
-        cache: The bytes for cached rows, for all the tables together.
+        min_bytes: A table that is smaller than this is loaded into memory.
+        exclude: The dotted names of modules to load into memory whatever their size.
+        optimizer: An optimizer from `ssdtable.optim` to train the tables, or None to freeze them.
+        cache: The memory for cached rows, which all the tables share.
     """
     options: Any = {key: keywords.pop(key) for key in _OURS & keywords.keys()}
     options |= {"optimizer": optimizer, "cache": cache}
@@ -84,6 +86,7 @@ def from_pretrained(
             if owns_store:
                 table.store.close(commit=False)
         raise
+    model.register_load_state_dict_post_hook(snapshots.follow_peft)
     return loaded
 
 

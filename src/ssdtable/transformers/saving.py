@@ -30,16 +30,18 @@ def save_pretrained(
     save_original_format: bool = True,
     is_main_process: bool = True,
 ) -> None:
-    """Writes the model and every row of its tables, in transformers' layout and bounded memory.
+    """Writes a checkpoint that transformers loads by itself, and streams each table's rows into it.
 
-    The keywords are those of the model's own `save_pretrained`. The tables get files of their
-    own, after the other weights. The store is not changed, and `folder` keeps what it had until
-    every new file is complete. It may not be the folder that a table is read from.
+    Each keyword means what it does in the model's own `save_pretrained`. A model with PEFT's
+    adapters must first go through `merge_and_unload()`. The tables get files of their own, after
+    the other weights. The store is not changed, and `folder` keeps what it had until every new
+    file is complete. It is an error to save to a folder that a table is read from.
     """
     if not isinstance(model, PreTrainedModel) or hosts.saves_adapters(model):
         raise InvalidTypeError(
             f"model must be a model of transformers without adapters, and this one is a "
-            f"{type(model).__name__}; with PEFT, pass model.merge_and_unload()"
+            f"{type(model).__name__}; with PEFT, pass model.merge_and_unload(), and load saved "
+            "adapters with PeftModel.from_pretrained so that the model has that method"
         )
     target = files.checked_path(folder)
     if target.exists() and not target.is_dir():

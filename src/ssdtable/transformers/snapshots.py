@@ -15,6 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ssdtable.errors import InvalidValueError, NotFoundError, SsdtableWarning, StoreLockedError
 from ssdtable.nn import hosts
+from ssdtable.nn.callers import frame_of
 from ssdtable.nn.module import groups_of
 from ssdtable.store import FromFiles
 from ssdtable.store.inspection import has_stored, revisions, table_of
@@ -22,10 +23,12 @@ from ssdtable.store.store import Store
 from ssdtable.store.tensors.from_files import digest_of
 
 FILE = "ssdtable.pt"
+_LOADING_ADAPTERS = "peft.peft_model", "load_adapter"
+_TRAINING = "ssdtable.transformers.trainer", "train"  # which restores the tables itself
 
 
 class Snapshots:
-    """It deletes only snapshots that it has seen a checkpoint name, and that none names now."""
+    """Takes a snapshot for each checkpoint, and deletes it once no checkpoint refers to it."""
 
     def __init__(self) -> None:
         self._runs = set[Path]()
@@ -121,6 +124,19 @@ def follow(model: nn.Module, checkpoint: Path) -> None:
         SsdtableWarning,
         stacklevel=3,
     )
+
+
+def follow_peft(model: nn.Module, _: object) -> None:
+    """This hook of `load_state_dict` calls `follow` when PEFT loads a checkpoint's adapters.
+
+    PEFT tells the model nothing of the folder, so only its own frame has the name.
+    """
+    frame = frame_of(_LOADING_ADAPTERS)
+    if not frame or frame_of(_TRAINING) or not (folder := frame.f_locals.get("model_id")):
+        return
+    # Adapters that were trained over frozen tables may be put on any base model.
+    if Path(folder, FILE).exists() and "tables" in _read(Path(folder)):
+        follow(model, Path(folder))
 
 
 def writable_stores(model: nn.Module) -> list[Store]:
