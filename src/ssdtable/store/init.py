@@ -13,7 +13,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Uniform:
-    """Each element is uniform between `low` and `high`."""
+    """This init draws each value of an initial row uniformly between `low` and `high`."""
 
     low: float
     high: float
@@ -29,7 +29,7 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Normal:
-    """Each element is normal, with this mean and standard deviation."""
+    """This init draws each value of an initial row from a normal distribution."""
 
     mean: float = 0.0
     std: float = 1.0
@@ -45,7 +45,7 @@ class Normal:
 
 @dataclass(frozen=True)
 class Constant:
-    """Each element is `value`."""
+    """This init sets each value of an initial row to `value`."""
 
     value: float = 0.0
 
@@ -86,5 +86,5 @@ def from_json(data: dict[str, Any]) -> Init:
 
 
 def stream_key(seed: int, name: str) -> int:
-    """The 64 bits that a table's initial rows and rounding noise are drawn from."""
+    """Returns the 64 bits that a table's initial rows and rounding noise are drawn from."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:8], "big")

@@ -1,4 +1,4 @@
-"""transformers models whose large tables stay on SSD. It follows transformers 5.27."""
+"""Opens, trains and saves transformers 5.27 models whose large tables stay on SSD."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""transformers' Trainer, for a model with tables on SSD."""
+"""Extends transformers' Trainer to a model with tables on SSD."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,18 +24,21 @@ from ssdtable.transformers.saving import save_pretrained
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Trains a model's tables beside its other weights. It takes transformers' arguments too.
+    """Trains a model and its tables on SSD. It takes all the arguments of transformers' Trainer.
 
     Each table is stepped by its own optimizer, under the Trainer's schedule and clipping, and its
-    rows are read ahead. Each checkpoint gets a snapshot of the store, which resuming returns to,
-    and which is deleted with the checkpoint. `save_model` writes a whole model, as
-    `save_pretrained` does. With PEFT, which freezes all weights, a table that has an optimizer is
-    still trained. To use it with another subclass, name this one first among the bases.
+    rows are read ahead. A table that has an optimizer is trained even if PEFT has frozen it.
+
+    A checkpoint holds no rows, and refers to a snapshot of the store. Resuming returns the tables
+    to that snapshot, and the Trainer deletes it along with the checkpoint. `save_model` writes a
+    whole model with `save_pretrained`, but for a model with adapters it writes only those.
+
+    To combine this class with another subclass of transformers' Trainer, name this one first.
 
     Args:
-        lookahead_depth: How many batches to look ahead; 0 turns that off.
-        lookahead_ids: Gives a batch's ids for each table, by the table's name. By default they
-            are worked out from its "input_ids".
+        lookahead_depth: The number of coming batches whose rows are read early, or 0 for none.
+        lookahead_ids: A function that takes a batch and returns a dict of ids by table name. By
+            default the ids are worked out from the batch's "input_ids".
     """
 
     def __init__(

@@ -56,7 +56,7 @@ def describe(names: Sequence[str | None]) -> str:
 
 
 def choose_tensor(path: Path, shapes: Mapping[str, Sequence[int]], wanted: str | None) -> str:
-    """The one asked for, or else the only matrix."""
+    """Returns the name `wanted` once it is checked, or by default that of the only matrix."""
     matrices = [name for name, shape in shapes.items() if len(shape) == 2]
     if wanted in matrices or (wanted is None and len(matrices) == 1):
         return wanted or matrices[0]

@@ -85,15 +85,20 @@ class Record(NamedTuple):
 
 
 class FromFiles:
-    """A row that was never written is read from safetensors or npy files, which never change.
+    """This init has a table read its initial rows from safetensors or npy files, with no copy.
 
-    Creating one reads only the files' headers and a few sampled blocks. Two are equal if they have
-    the same tensors of the same files, wherever those are.
+    The store then holds only the rows that have been written. The files must stay unchanged for as
+    long as it uses them. It recognises a file by its size, its header and a few sampled blocks, so
+    the rows in the files have no checksums of their own.
+
+    Creating a `FromFiles` reads only those headers and blocks. Two compare equal if they name the
+    same tensors in files with the same sizes, headers and sampled blocks, wherever the files are.
 
     Args:
-        paths: A file, a model's index, a folder, or a list of them.
-        tensor: A name, a pattern with `*` whose matches are ordered by their numbers, or a list of
-            names in row order. By default it is the only 2-D tensor of each path.
+        paths: A file, a model's `.safetensors.index.json`, a folder, or a list of those.
+        tensor: The tensors to stack: a name, a list of names in row order, or a pattern with `*`.
+            A pattern's matches are ordered by their numbers, so `shard_10` follows `shard_9`. By
+            default each path must have just one 2-D tensor, or be a folder of npy files.
     """
 
     def __init__(self, paths: Paths, tensor: str | Sequence[str] | None = None) -> None:
@@ -112,7 +117,7 @@ class FromFiles:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The rows of all the tensors together, and their dim."""
+        """The number of rows in all the tensors together, and the number of values in a row."""
         return self._rows, self._record.dim
 
     @property
