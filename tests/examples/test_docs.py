@@ -13,7 +13,7 @@ WITH_PYTHON = [p for p in PAGES if "```python" in p.read_text() and p.stem != "t
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for package in ("lightning", "fbgemm_gpu", "torchrec"):
+    for package in ("lightning", "fbgemm_gpu", "torchrec", "transformers"):
         if re.search(rf"^(import|from) \S*{package.split('_')[0]}", page.read_text(), re.M):
             pytest.importorskip(package)
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
