@@ -194,6 +194,7 @@ def test_adapters_that_peft_loads_get_their_rows_or_a_warning(saved, tmp_path, p
     for each in (path, tmp_path / "new", tmp_path / "new"):
         model = peft.PeftModel.from_pretrained(opened(saved("gemma4"), each), run / "checkpoint-2")
         assert same(logits(model), expected)
+        assert not any(name.startswith("state-") for name in ssdtable.store_of(model).snapshots)
         ssdtable.store_of(model).close()
 
 

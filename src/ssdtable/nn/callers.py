@@ -1,4 +1,4 @@
-"""Tells which part of torch is asking about a module, or about its entry in a state_dict.
+"""Tells which part of torch or PEFT is asking about a module, or about its entry in a state_dict.
 
 Each wants another answer, and none has a hook or an argument that says who it is.
 """
@@ -13,6 +13,8 @@ PARAMETRIZING = "torch.nn.utils.parametrize", "register_parametrization"
 RENAMING_KEYS = "torch.distributed.checkpoint.state_dict", "_load_model_state_dict"
 TRUNCATING = "torch.nn.init", "_no_grad_trunc_normal_"
 PLANNING_A_LOAD = "torch.distributed.checkpoint.default_planner", "create_default_local_load_plan"
+SAVING_ADAPTERS = "peft.utils.save_and_load", "get_peft_model_state_dict"
+LOADING_ADAPTERS = "peft.utils.save_and_load", "set_peft_model_state_dict"
 
 
 def frame_of(function: tuple[str, str]) -> FrameType | None:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 
 class EmbeddingBag(SingleTable):
-    """Pools bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`, and the
-    keywords of `SingleTable` and `TableModule`. `dtype` is the stored one; `sparse` has no effect.
+    """Pools bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`, and the keywords of
+    `SingleTable` and `TableModule`. `dtype` is that of the stored rows, and `sparse` has no effect.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class EmbeddingBag(SingleTable):
         dtype: torch.dtype | str | None = None,
         **options: Unpack[TableOptions],
     ) -> Self:
-        """Copies `[rows, dim]` weights into a table that has no stored rows, in bounded memory."""
+        """Returns a bag whose table is a copy of `embeddings`: see `Embedding.from_pretrained`."""
         weight = pretrained(embeddings, freeze, options)
         rows, dim = weight.shape
         return cls(
@@ -85,7 +85,7 @@ class EmbeddingBag(SingleTable):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """`[bags, dim]`, from `[N]` ids with `offsets`, or from `[bags, length]` ids without."""
+        """Returns `[bags, dim]`, given `[N]` ids and `offsets`, or `[bags, length]` ids alone."""
         lookups, closed = self._lookups(self), self.include_last_offset
         return self._cast(lookups.bags(input, offsets, per_sample_weights, self.mode, closed))
 

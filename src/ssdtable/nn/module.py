@@ -293,7 +293,7 @@ class TableModule(VisitedModule):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._anchor_names():
             del destination[prefix + name]
-        if state.saves_references.get():
+        if state.wants_references():
             reference, lease = self._groups.handle.save(self._groups.names)
             reference = replace(reference, rank=replicas.own_rank(self._distributed))
             destination[prefix + state.REFERENCE] = state.as_tensor(reference, lease)

@@ -36,6 +36,12 @@ def without_references() -> Iterator[None]:
         saves_references.reset(token)
 
 
+def wants_references() -> bool:
+    """PEFT picks its adapters out of a state_dict, so a snapshot for that one would be wasted."""
+    askers = callers.SAVING_ADAPTERS, callers.LOADING_ADAPTERS
+    return saves_references.get() and not any(map(callers.frame_of, askers))
+
+
 class _Bytes(Tensor):
     """It takes the size of the reference that torch's distributed checkpoint is about to load.
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -99,20 +99,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 saving.enter_context(hosts.saving_with(_save_checkpoint))
             elif not self._has_adapters():
                 saving.enter_context(hosts.saving_with(_save_whole))
-            saving.enter_context(self._adapters_alone())
             super().save_model(output_dir, _internal_call)
-
-    def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        with self._adapters_alone():
-            super()._load_from_checkpoint(*arguments, **keywords)
-
-    def _load_best_model(self) -> None:
-        with self._adapters_alone():
-            super()._load_best_model()
-
-    def _adapters_alone(self) -> AbstractContextManager[None]:
-        """PEFT finds its weights in the model's `state_dict()`, which would take a snapshot."""
-        return without_references() if self._has_adapters() else nullcontext()
 
     def _has_adapters(self) -> bool:
         return hosts.saves_adapters(self.accelerator.unwrap_model(self.model))
