@@ -20,7 +20,7 @@ from ssdtable.store.store import Store
 
 REFERENCE = "snapshot"
 
-saves_references = ContextVar("saves_references", default=True)
+_saves_references = ContextVar("saves_references", default=True)
 
 _Kind = TypeVar("_Kind", bound=Module)
 _LOADING = Module.load_state_dict.__code__
@@ -29,17 +29,17 @@ _LOADING = Module.load_state_dict.__code__
 @contextmanager
 def without_references() -> Iterator[None]:
     """Leaves the tables out of `state_dict()`, which then takes no snapshot."""
-    token = saves_references.set(False)
+    token = _saves_references.set(False)
     try:
         yield
     finally:
-        saves_references.reset(token)
+        _saves_references.reset(token)
 
 
 def wants_references() -> bool:
     """PEFT picks its adapters out of a state_dict, so a snapshot for that one would be wasted."""
     askers = callers.SAVING_ADAPTERS, callers.LOADING_ADAPTERS
-    return saves_references.get() and not any(map(callers.frame_of, askers))
+    return _saves_references.get() and not any(map(callers.frame_of, askers))
 
 
 class _Bytes(Tensor):
