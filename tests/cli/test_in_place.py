@@ -22,7 +22,7 @@ def test_a_table_is_made_in_place_moved_exported_and_copied_in(cli, path, tmp_pa
     assert "model-0.safetensors, which is missing" in cli(*export, status=1)
     cli(*export, "--init-files", moved)
     assert same_bits(load_file(out)["embed.weight"].float(), rows)
-    assert "means nothing for the npy format" in cli(*export, "--format", "npy", status=1)
+    assert "--tensor means nothing for the npy" in cli(*export, "--format", "npy", status=1)
     assert "is missing" in cli("relocate", path, tmp_path, status=1)
     assert str(moved) in cli("relocate", path, moved)
     assert f"{moved}/model-0.safetensors and 2 more" in cli("info", path)

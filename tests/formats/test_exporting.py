@@ -79,3 +79,7 @@ def test_a_bad_target_is_refused(store, tmp_path):
     ):
         with pytest.raises((ValueError, OSError), match=message):
             formats.export(store, "t", target)
+    with pytest.raises(ValueError, match=r"ends in \.bz2"):
+        formats.export(store, "t", tmp_path / "a.txt.bz2", format="word2vec")
+    with pytest.raises(ValueError, match=r"or give format=$"):
+        formats.export(store, "t", tmp_path / "a.csv")

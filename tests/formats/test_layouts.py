@@ -27,7 +27,7 @@ ROWS = np.array(
     [[0.5, -1.25, 2.5], [0.25, 3.5, -0.75], [1.5, 0.125, 4.5], [-2.5, 0.75, 1.25]], "f4"
 )
 IDS, WORDS, ORDER = [907, 15, 33, 8], [b"king", b"queen", b"man", b"woman"], [0, 1, 2, 3]
-LISTS = files.lists(ROWS)
+LISTS, FLOAT_IDS = files.lists(ROWS), list(map(float, IDS))
 WIDE = {f"e{at}": column for at, column in enumerate(ROWS.T)}
 
 
@@ -134,6 +134,7 @@ SURE = [
     ("a.parquet", parquet("movie", v=LISTS, movie=IDS), IDS, ""),
     ("a.parquet", parquet("__index_level_0__", **WIDE, __index_level_0__=IDS), IDS, ""),
     ("a.parquet", parquet(span(None, 0, 4), v=LISTS), ORDER, ""),
+    ("a.parquet", parquet(a=ROWS[:, 0], b=ROWS[:, 1], c=ROWS[:, 2]), ORDER, ""),
     ("a.npz", npz(ids=IDS, v=ROWS, scale=[2.0]), IDS, 'tensor "scale"'),
     ("a.npz", npz(v=ROWS, words=[word.decode() for word in WORDS]), WORDS, ""),
     (
@@ -190,6 +191,12 @@ DOUBTFUL = [
     ("a.csv", text("word,count,0,1,2\n", "{w},{n},{},{},{}"), "vector_column='0:2'", WORDS),
     ("a.csv", text("", "{w},{},{},{},{n}"), "vector_column='1:3'", WORDS),
     ("a.csv", text("", "{i}.0,{},{},{}"), "id_column='0'", IDS),
+    (
+        "a.parquet",
+        parquet(id=IDS, count=FLOAT_IDS, **dict(zip("abc", ROWS.T, strict=True))),
+        "vector_column='a:c'",
+        IDS,
+    ),
     ("a.csv", text("id,tags,a,b,c\n", "{i},[{i}],{},{},{}"), "vector_column='a:c'", IDS),
     ("a.txt", text("", "{i}.0 {} {} {}"), "id_column='0'", [b"%d.0" % i for i in IDS]),
     ("a.npz", npz(item=IDS, v=ROWS), "id_column='item'", IDS),
@@ -235,6 +242,8 @@ SPLITS = {
         ("a.txt", b"7 1 2\n9 3 4\n", "taken as tokens but could be values"),
         ("a.npz", npz(v=ROWS, words=np.array(WORDS, object)), '"words" .* not pickled'),
         ("a.parquet", parquet(span("id", 0, 9), v=LISTS), "saved for 9 rows, and the file has 4"),
+        ("a.parquet", parquet(item_id=FLOAT_IDS, v=LISTS), '"item_id" could be the ids'),
+        ("a.csv", text("", "{n},{w},{},{},{}"), r'"king"\) could be the ids'),
         ("a.txt", b"Total 1 2 3\n" + GLOVE, 'its first token is "Total"'),
         ("a.txt", b"word 0 1 2\n" + GLOVE, '"0 1 2" is taken as values, but could be a header'),
         ("a.csv", text("name,30,10,20\n", "{w},{},{},{}"), "could be a header; .* header=True"),
@@ -286,6 +295,8 @@ def test_what_may_be_a_mistake_is_reported(name, data, message, opened):
         ("a.parquet", parquet(word=["a", None, "c", "d"], v=LISTS), "null; .* id_column='none'"),
         ("a.txt", text('"V1" "V2" "V3"\n', '"{w}" {} {} {}'), "format='csv'"),
         ("a.zip", zipped({"a.txt": GLOVE, "b.txt": GLOVE}), r"a zip of 2 files \(a.txt, b.txt\)"),
+        ("a.parquet", parquet(item_id=FLOAT_IDS, **WIDE), '"item_id" is of double'),
+        ("a.arrow", stream(x1=[0.5], x2=[1.5]).replace(b"x2", b"x1"), 'are named "x1"'),
         ("a.parquet", parquet(**WIDE, label=ORDER), "vector_column='e0:e2'"),
         ("a.parquet", parquet(v=spark([1, 1, 0, 1])), "row 2: .* Spark's sparse vectors"),
         ("a.parquet", parquet(id=[Decimal(2**64)] * 4, v=LISTS), "row 0: .* not a 64-bit"),

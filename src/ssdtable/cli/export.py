@@ -3,14 +3,14 @@
 import time
 from argparse import Namespace
 
-from ssdtable.cli.display import print_rate, progress_bar
+from ssdtable.cli.display import advising, print_rate, progress_bar
 from ssdtable.cli.opening import opened_to_read
 from ssdtable.formats import export
 
 
 def run(arguments: Namespace) -> int:
     start, name = time.perf_counter(), arguments.table
-    with opened_to_read(arguments) as store:
+    with advising(), opened_to_read(arguments) as store:
         with progress_bar() as progress:
             rows = export(
                 store,

@@ -1,6 +1,7 @@
 """Parquet and Arrow. `layout.py` says what their columns are."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -9,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ssdtable.formats import arrow_values
-from ssdtable.formats.arrow_files import ArrowFile, open_files
-from ssdtable.formats.columns import Kind
+from ssdtable.formats.arrow_files import SAMPLE_ROWS, ArrowFile, open_files
+from ssdtable.formats.columns import Column, Kind, series
 from ssdtable.formats.layout import of_rows
 from ssdtable.formats.source import (
     Choices,
@@ -39,7 +40,7 @@ def _source(file: ArrowFile, choices: Choices) -> Source:
     has_lists = any(column.kind is Kind.LISTS and not column.whole for column in columns)
     wanted = choices.vector_column
     if not has_lists or (wanted and not any(c.is_packed and c.name == wanted for c in columns)):
-        columns = file.columns(sampled=True)
+        columns = _marking_whole_floats(file, file.columns(sampled=True))
     layout = of_rows(path, columns, choices)
     names = [columns[at].name for at in layout.vector]
     label = None if layout.label is None else columns[layout.label].name
@@ -71,6 +72,16 @@ def _source(file: ArrowFile, choices: Choices) -> Source:
     doubts = [each.doubt for name, each in file.computed.items() if name == label and each.doubt]
     account = layout.account.leaving_out((), doubts)
     return Source(path, rows, dim, chunks, layout.labels, dtype, account, names=names)
+
+
+def _marking_whole_floats(file: ArrowFile, columns: list[Column]) -> list[Column]:
+    """pandas turns ids and counts into floats once they have had a gap, so the type cannot tell."""
+    stem = series(columns)  # columns such as e0 and e1 are values, and may be thousands
+    names = [c.name for c in columns if c.kind is Kind.NUMBERS and (not stem or c.stem != stem)]
+    if not names or (first := next(file.batches(names, SAMPLE_ROWS), None)) is None:
+        return columns
+    whole = {name for name in names if arrow_values.are_varied_integers(first[name])}
+    return [replace(c, whole=True) if c.name in whole else c for c in columns]
 
 
 def _fault(path: Path, first: int, problem: str, at: int) -> Exception:

@@ -17,10 +17,11 @@ from ssdtable.formats import arrow_values, cells
 from ssdtable.formats.columns import Column, Kind, of_cells
 from ssdtable.formats.signatures import explained
 from ssdtable.formats.source import NO_COLUMN, Part
-from ssdtable.store.tensors.problems import bad, option
+from ssdtable.store.tensors.problems import bad, option, quoted
+
+SAMPLE_ROWS = 100
 
 _UNNAMED_INDEX = "__index_level_0__"
-_SAMPLE_ROWS = 100
 
 
 class _Computed(NamedTuple):
@@ -43,6 +44,10 @@ class ArrowFile:
     def batches(self, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         """Yields at least the named columns, in batches of at most `size` rows."""
         done, stored = 0, [name for name in dict.fromkeys(names) if name not in self.computed]
+        if twice := [name for name in stored if len(self.schema.get_all_field_indices(name)) > 1]:
+            raise bad(
+                self.path, f"several of its columns are named {quoted(twice[0])}; rename them"
+            )
         for batch in self.stored(stored or self.schema.names[:1], size):
             for name in filter(self.computed.__contains__, dict.fromkeys(names)):
                 values = self.computed[name].values(done, done + len(batch))
@@ -56,7 +61,7 @@ class ArrowFile:
         indexes = _indexes(self.schema)
         found = [arrow_values.column(f.name, f.type, f.name in indexes) for f in self.schema]
         texts = [column.name for column in found if column.kind is Kind.TEXT and sampled]
-        if texts and (first := next(self.batches(texts, _SAMPLE_ROWS), None)):
+        if texts and (first := next(self.batches(texts, SAMPLE_ROWS), None)):
             found = [_sampled(c, first[c.name]) if c.name in texts else c for c in found]
         others = self.computed.items()
         return found + [arrow_values.column(name, c.type, c.is_index) for name, c in others]

@@ -120,6 +120,12 @@ def _numbers(values: pa.Array) -> NDArray[Any]:
     return numbers
 
 
+def are_varied_integers(values: pa.Array) -> bool:
+    numbers = np.unique(_numbers(plain(values).drop_null()))
+    numbers = numbers[np.isfinite(numbers)]
+    return len(numbers) > 1 and bool((numbers % 1 == 0).all())
+
+
 def first_length(values: pa.Array, fault: Fault) -> int:
     return len(_lists(values, fault)[0])
 

@@ -51,7 +51,7 @@ class Reading:
 
     @property
     def _is_file_order(self) -> bool:
-        return self.ids is None or (self.ids.index and self.ids.counts_rows)
+        return self.ids is None or ((self.ids.index or not self.named) and self.ids.counts_rows)
 
     @property
     def _lacks_ids(self) -> bool:
@@ -72,8 +72,7 @@ class Reading:
         """Looks among the columns that are left out for the ids."""
         if self.ids and self.ids.name.lower() == "id":
             return
-        rivals = [c for c in self.left if c.can_label and (c.whole or c.kind is Kind.TEXT)]
-        rivals = [c for c in rivals if not c.is_constant]
+        rivals = [c for c in self.left if _could_be_ids(c)]
         likely = [
             c
             for c in rivals
@@ -108,7 +107,7 @@ class Reading:
             if self._lacks_ids and odd[0].whole:
                 advice += f", or the ids with {option('id_column', odd[0].name)}"
             which = listing(list(map(str, odd[:3])))
-            if any(column.type and column.whole for column in odd):
+            if any(column.type and column.kind is Kind.INTEGERS for column in odd):
                 raise bad(self.path, f"{which} may or may not be part of the vector; {advice}")
             yield f"the vector includes {which}, unlike its other columns; {advice}"
 
@@ -169,6 +168,13 @@ class Reading:
     def _rival(self, which: str, rivals: Sequence[Column]) -> str:
         problem = f"{which} could be the vector, but it is from {span(self.values)}"
         return f"{problem}; say which with {_choose(rivals)} or {_choose(self.values)}"
+
+
+def _could_be_ids(column: Column) -> bool:
+    if column.type and column.kind is Kind.NUMBERS:  # pandas' integers, if they have had a gap
+        return column.has_id_name
+    is_exact = column.whole or column.kind is Kind.TEXT
+    return column.can_label and is_exact and not column.is_constant
 
 
 def _unreadable(column: Column) -> str | None:

@@ -12,7 +12,7 @@ from typing import IO, TypeVar
 
 from ssdtable._arguments import Progress, check_callback, one_of
 from ssdtable.errors import InvalidTypeError, InvalidValueError
-from ssdtable.formats import text
+from ssdtable.formats import compression, text
 from ssdtable.formats.registry import FORMATS, by_extension
 from ssdtable.formats.source import Contents
 from ssdtable.store import changes, files, transfers
@@ -22,6 +22,7 @@ from ssdtable.store.inspection import has_tokens, table_of
 from ssdtable.store.store import Store
 from ssdtable.store.table import Table, float_dtype
 from ssdtable.store.tensors.from_files import FromFiles
+from ssdtable.store.tensors.problems import option
 
 _WRITABLE = {name: each for name, each in FORMATS.items() if each.writes}
 _Chunk = TypeVar("_Chunk", tuple[Ids, Floats], changes.Chunk)
@@ -53,14 +54,14 @@ def export(
     if format is None and name not in _WRITABLE:
         raise InvalidValueError(
             f"the extension of {target} names no format to export to; use .npy, .safetensors, "
-            ".parquet or .txt, or give format= (--format)"
+            f".parquet or .txt, or give {option('format')}"
         )
     chosen = _WRITABLE[one_of("format", name or "", _WRITABLE)]
     if tensor is not None:
         _check_tensor(tensor, name)
     if since is not None and name != "parquet":
         raise InvalidValueError(
-            f"since= (--since) writes Parquet, and the {name} format cannot mark a deleted row; "
+            f"{option('since')} writes Parquet, and the {name} format cannot mark a deleted row; "
             "export to a .parquet file"
         )
     with transfers.exclusive(store), files.storage_errors():
@@ -107,7 +108,7 @@ def _check_tensor(tensor: object, format: str | None) -> None:
     if not isinstance(tensor, str):
         raise InvalidTypeError(f"tensor must be a name, not {tensor!r:.80}")
     if format != "safetensors":
-        raise InvalidValueError(f"tensor= (--tensor) means nothing for the {format} format")
+        raise InvalidValueError(f"{option('tensor')} means nothing for the {format} format")
     if not tensor.isprintable() or tensor in ("", "__metadata__"):
         raise InvalidValueError(f"tensor is {tensor!r:.80}, which cannot name a tensor")
 
@@ -125,8 +126,10 @@ def _check_target(target: Path, store: Store, gzips: bool) -> None:
         raise InvalidValueError(f"there is no folder {target.parent} to export to")
     if target.exists() and not target.is_file():
         raise InvalidValueError(f"{target} is a folder or a device; give a file's name")
-    if text.is_gzipped(target) and not gzips:
-        raise InvalidValueError(f"{target} ends in .gz, and only text is exported through gzip")
+    if compression.is_compressed(target) and not (gzips and text.is_gzipped(target)):
+        raise InvalidValueError(
+            f"{target} ends in {target.suffix}, but only text is exported compressed, as .gz"
+        )
 
 
 @contextmanager

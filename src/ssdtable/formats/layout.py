@@ -208,7 +208,7 @@ class _Rows:
     def _has_tokens(self, column: Column) -> bool:
         if not column.can_label:
             problem = f"{column} is of {column.type}, and ids must be integers or strings"
-            advice = f"choose another with {option('id_column')}"
+            advice = f"save it as one of those, or choose another with {option('id_column')}"
             raise bad(self.path, f"{problem}; {advice}, or {option('id_column', NO_COLUMN)}")
         if self.choices.string_ids or column.type:
             return self.choices.string_ids or column.kind is not Kind.INTEGERS
