@@ -1,4 +1,4 @@
-"""Files of vectors, into a store and out of it, in bounded memory."""
+"""Loads files of vectors into a store, and exports tables to files, in bounded memory."""
 
 from ssdtable.formats.exporting import export
 from ssdtable.formats.loading import Loaded, load

@@ -1,4 +1,4 @@
-"""A table into a file, which appears whole or not at all."""
+"""Exports a table to a file, which appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -42,11 +42,13 @@ def export(
 
     npy and safetensors hold every row of a bounded table. Parquet and word2vec text hold the rows
     that are stored, or in the files that the table starts from, with their ids or tokens. A file
-    that is at `path` is replaced. `tensor` names the tensor of a safetensors file; by default it
-    has the table's name.
+    that is at `path` is replaced.
+
+    `format` is "npy", "safetensors", "parquet" or "word2vec". By default, the extension decides.
+    `tensor` names the tensor of a safetensors file, which otherwise has the table's name.
 
     `since` names a snapshot. The file, which must be Parquet, then holds only the rows that are
-    new, changed or deleted since, and has a column `deleted` that marks the last.
+    new, changed or deleted since then. Its column `deleted` is true for a deleted row.
     """
     check_callback(progress)
     target = checked_path(path)

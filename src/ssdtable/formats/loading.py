@@ -1,4 +1,4 @@
-"""Files into a table."""
+"""Loads files into a table."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -29,15 +29,16 @@ from ssdtable.store.transfers import Job, Loader
 
 @dataclass(frozen=True)
 class Loaded:
-    """What `load` did.
+    """Says what `load` did.
 
     Attributes:
-        table: As it is now.
-        rows: In the input.
-        repeated_tokens: The rows whose token a later row has too, and so names.
-        note: Which tensor or columns were taken.
-        left_out: The columns, tensors, lines and files of the input that were not.
-        repeated_ids: The rows that were not kept, because a later row has their id.
+        table: The table as it is after the load.
+        rows: The number of rows in the input.
+        repeated_tokens: The number of rows whose token a later row has too. Looking such a
+            token up finds its last row.
+        note: Names the tensor or columns that were read. It is empty if there was no choice.
+        left_out: Names the columns, tensors, lines and files of the input that were not loaded.
+        repeated_ids: The number of rows that were not kept, because a later row has their id.
     """
 
     table: Table
@@ -67,26 +68,32 @@ def load(
     in_place: bool = False,
     progress: Progress | None = None,
 ) -> Loaded:
-    """Loads files into a table, which is created if need be, and commits: all or nothing.
+    """Loads files into a table, which is created if need be, and commits.
 
-    It warns where the files could be read in another way, and where repeated ids lose rows.
+    It loads all the rows or none. It warns where the files could be read in another way, and
+    where repeated integer ids lose rows. It raises `BadFileError` for a file that it cannot read.
 
     Args:
-        files: A file or a folder of parts, or several, to be read in that order.
-        format: By default, from each file's extension.
-        tensor: Which of a file's tensors; by default its only 2-D one. In safetensors files, a
-            pattern with `*` takes all its matches, in the order of their numbers.
-        id_column: By default as it seems. With "none", rows are numbered in file order.
-        vector_column: A column of vectors, or "FIRST:LAST". By default as it seems.
+        files: A file, a folder of parts, or a list of those, which are read in that order.
+        format: The name of the files' format. By default, each file's extension decides.
+        tensor: The name of the tensor to load. The default is a file's only 2-D one. In
+            safetensors files, a pattern with `*` takes all its matches, in the order of their
+            numbers.
+        id_column: The column of ids, by its name or by its number from 0, as a string. With
+            "none", the rows are numbered in file order. By default, it is detected.
+        vector_column: The column of vectors, or "FIRST:LAST" if each value has its own column.
+            By default, it is detected.
         string_ids: Keeps ids as tokens even if they are integers.
-        header: Whether a CSV's first row names its columns; by default as it seems.
-        dtype: Of a new table; by default the input's if that is 16-bit, and otherwise float32.
-        chunk_bytes: Bounds the memory for rows in flight.
-        overwrite: Replaces all of a table's rows and tokens. Stored rows need this or `merge`.
-        merge: Keeps the stored rows, except for the input's ids or tokens.
+        header: Says whether a CSV's first row names its columns. By default, that is detected.
+        dtype: The dtype of a new table. The default is the input's if that is 16-bit, and is
+            otherwise float32.
+        chunk_bytes: The memory for the rows that are being loaded.
+        overwrite: Replaces all of the table's rows and tokens. If the table has stored rows, you
+            must pass this or `merge`.
+        merge: Replaces the rows that the input has, and keeps the other stored rows.
         resume: Goes on from the files that the same call had finished when it was stopped.
         in_place: Copies no row, and makes a table that starts from the files: see `FromFiles`.
-        progress: Called with the bytes of rows done, and an estimate of their total.
+        progress: A function that is given the bytes of rows done, and an estimate of their total.
     """
     check_callback(progress)
     if overwrite and merge:

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to one stream of chunks."""
+"""Turns the paths that a user gives into one stream of chunks."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -51,10 +51,11 @@ def read(
     string_ids: bool = False,
     header: bool | None = None,
 ) -> Iterator[tuple[Labels, NDArray[Any]]]:
-    """Chunks of `(ids, rows)`, as `Store.bulk_load` takes them. The arguments are as for `load`.
+    """Reads files in chunks of `(ids, rows)`, which `Store.bulk_load` takes.
 
-    `ids` is an int64 array, or a list of tokens as bytes. `rows` is `[n, dim]`, in the file's
-    precision, and its values have not been checked.
+    `ids` is an int64 array, or a list of tokens as bytes. `rows` is `[n, dim]` numbers, whose dtype
+    depends on the file. The arguments are as for `load`, and so are the warnings about how a file
+    is read. Unlike `load`, it does not look for repeated ids, NaN or infinity.
     """
     given = open_input(files, format, Choices(tensor, id_column, vector_column, string_ids, header))
     return ((labels, chunk.rows) for _, _, labels, chunk in chunks(given.sources))
@@ -157,7 +158,7 @@ def _open_unknown(path: Path, choices: Choices) -> Source:
 
 
 def chunks(sources: Sequence[Source]) -> Generator[tuple[Source, int, Labels, Chunk], None, None]:
-    """Each with its first row's place in its source, and with ids in file order if it has none."""
+    """Yields each chunk after its source, its first row's place there, and its ids or tokens."""
     total = 0
     for source in sources:
         start = total
