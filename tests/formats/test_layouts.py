@@ -244,6 +244,7 @@ SPLITS = {
         ("a.parquet", parquet(span("id", 0, 9), v=LISTS), "saved for 9 rows, and the file has 4"),
         ("a.parquet", parquet(item_id=FLOAT_IDS, v=LISTS), '"item_id" could be the ids'),
         ("a.csv", text("", "{n},{w},{},{},{}"), r'"king"\) could be the ids'),
+        ("a.csv", b'id,v\n7,"1,2"\n9,"3,4"\n', 'decimal commas, as in "1,2"'),
         ("a.txt", b"Total 1 2 3\n" + GLOVE, 'its first token is "Total"'),
         ("a.txt", b"word 0 1 2\n" + GLOVE, '"0 1 2" is taken as values, but could be a header'),
         ("a.csv", text("name,30,10,20\n", "{w},{},{},{}"), "could be a header; .* header=True"),

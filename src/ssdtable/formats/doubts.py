@@ -18,6 +18,7 @@ from ssdtable.store.tensors.problems import bad, listing, option, quoted
 
 _KEY_NAME = re.compile(r"(.*[\W_])?(idx|index|key)", re.I)
 _VECTOR_NAME = re.compile(r"(.*[\W_])?(embs?|embed(ding)?s?|vecs?|vectors?|features)", re.I)
+_PAIR = re.compile(r"-?\d+,\d+")
 _GLUED = re.compile(r"[:;,|=\[( \t]([+-]?\d*\.\d+(e[+-]?\d+)?)\Z", re.I | re.A)  # as in "7:0.25"
 
 
@@ -95,6 +96,9 @@ class Reading:
     def _about_values(self) -> Iterator[str]:
         """Looks among a vector's columns for one that is out of order, or unlike the rest."""
         values = self.values
+        if len(values) == 1 and values[0].mostly(_PAIR.fullmatch):
+            problem = f"{values[0]} is read with decimal commas, as in {quoted(values[0].cells[0])}"
+            yield f"{problem}; put [ ] around vectors of two, or confirm with {_choose(values)}"
         names = [column.name for column in values if self._series and column.stem == self._series]
         if names != sorted(names, key=natural_order):
             problem = f"its values are taken in the file's order, {listing(names)}"

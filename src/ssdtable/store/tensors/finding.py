@@ -9,15 +9,16 @@ from pathlib import Path
 from ssdtable.errors import InitFileError
 from ssdtable.store.tensors.choosing import Paths, describe, is_index, natural_order, path_list
 from ssdtable.store.tensors.from_files import FromFiles, Places, Record, places_of, record_of
-
-_ADVICE = (
-    "put the original back or, if it has moved, say where with init_files= (--init-files) or "
-    "`ssdtable relocate`"
-)
+from ssdtable.store.tensors.problems import option
 
 
 class _MismatchError(Exception):
     """Says how a file differs from the recorded one."""
+
+
+def _advice() -> str:
+    where = f"{option('init_files')} or `ssdtable relocate`"
+    return f"put the original back or, if it has moved, tell this table's store where with {where}"
 
 
 def _examine(record: Record, number: int, path: Path) -> os.stat_result:
@@ -46,7 +47,7 @@ def check_files(table: str, init: FromFiles) -> list[os.stat_result]:
         try:
             statuses.append(_examine(record_of(init), number, path))
         except _MismatchError as problem:
-            message = f'table "{table}" starts from {path}, which {problem}; {_ADVICE}'
+            message = f'table "{table}" starts from {path}, which {problem}; {_advice()}'
             raise InitFileError(message) from None
     return statuses
 
@@ -78,7 +79,7 @@ def find_files(table: str, init: FromFiles, places: Sequence[Path]) -> Places:
         else:
             raise InitFileError(
                 f'table "{table}" starts from {wanted.path.name}, and '
-                f"{', and '.join(problems.values())}; {_ADVICE}"
+                f"{', and '.join(problems.values())}; {_advice()}"
             )
     return places_of(init, found)
 
