@@ -1,8 +1,8 @@
 """A writer whose folder was removed or replaced leaves whatever is there now alone."""
 
-import os
 import shutil
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -90,7 +90,7 @@ def test_a_copy_that_is_put_in_the_folders_place_is_not_the_writers(path, engine
 
 @pytest.mark.parametrize("renames", [1, 2], ids=["head", "snapshot"])
 def test_a_replacement_in_the_last_moment_of_a_commit(path, engine, renames):
-    old, made, real = start(path, engine, 1), [], os.replace
+    old, made, real = start(path, engine, 1), [], Path.replace
 
     def replace(*names):
         made.append(names)
@@ -100,7 +100,7 @@ def test_a_replacement_in_the_last_moment_of_a_commit(path, engine, renames):
             made.insert(0, contents(path))
         real(*names)
 
-    with mock.patch.object(os, "replace", replace), suppress(StateError):
+    with mock.patch.object(Path, "replace", replace), suppress(StateError):
         old.snapshot("other")
         pytest.fail("it reported a snapshot that is nowhere")
     old.close(commit=False)

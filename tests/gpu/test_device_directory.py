@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,10 +11,14 @@ import ssdtable
 from ssdtable import Table
 from ssdtable.errors import IdOutOfRangeError, InvalidValueError, SsdtableWarning, StateError
 from ssdtable.optim import SGD, Adagrad
-from tests.support.costs import counted
 from tests.support.stores import same_bits, stored
 
 ROWS = 50
+
+
+def counted(*arguments, **keywords):
+    """Its module needs the emulator, which a build for a real GPU lacks."""
+    return import_module("tests.support.costs").counted(*arguments, **keywords)
 
 
 def tables_on(gpu, count, dims=(4,), **options):

@@ -55,7 +55,7 @@ REFUSED = [
     ("torch.jit.script", torch.jit.script),
     ("torch.fx", torch.fx.symbolic_trace),
     ("make_fx", lambda model: make_fx(model)(IDS)),
-    ("torch.export", lambda model: torch.export.export(model, (IDS,))),
+    ("torch.export", lambda model: torch.export.export(model, (IDS,), strict=False)),
     ("torch.onnx", lambda model: torch.onnx.export(model, (IDS,), io.BytesIO(), dynamo=False)),
     ("vmap", lambda model: torch.vmap(model)(IDS[None])),
     ("torch.func", gradient_of_the_head),
