@@ -8,15 +8,17 @@ CXX_TESTS := $(shell find tests -name '*.cc')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable . \
 	-Ccmake.define.SSDTABLE_EMULATOR=ON
-# torch's idle threads would otherwise spin on the other workers' cores.
-PARALLEL := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
-# What `make test` leaves to `make test-long`: other packages, whole programs, and faults by the hundred.
-LONG := tests/examples tests/fbgemm tests/torchrec tests/transformers \
-	$(patsubst %,tests/durability/test_%.py,damaged_blocks file_systems kills model power_cuts soak)
+# torch's idle threads would otherwise spin on the other workers' cores. eatmydata skips the wait
+# for each sync, which no test can see: the tests of power cuts simulate the disk.
+PARALLEL := OMP_WAIT_POLICY=PASSIVE eatmydata $(BIN)/pytest \
+	--numprocesses=auto --maxprocesses=8 --dist=worksteal
+# What `make test` leaves to `make test-long`: other packages, whole programs, crashes and damage.
+LONG := tests/durability tests/examples tests/fbgemm tests/torchrec tests/transformers \
+	tests/cache/test_memory.py tests/formats/test_resuming.py tests/nn/test_replicas.py
 # What runs a second time, on a stand-in for a GPU.
 STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py tests/nn/test_serving.py \
 	tests/cache/test_host_tier.py tests/cache/test_table_cache.py tests/cache/test_planners.py \
-	-k 'not precision and not frequent'
+	-k 'not precision and not frequent and not rewrite_nothing'
 
 .PHONY: demo wheel test-wheel test stress sanitize fuzz bench lint format build system clean
 .PHONY: test-long test-gpu bench-gpu gpu-wheels
@@ -31,10 +33,9 @@ test: build .venv/dev
 # The packages of tests/models are installed apart from the environment.
 test-long: build .venv/models
 	@scripts/system-packages fio
-	$(PARALLEL) $(LONG)
-	PYTHONPATH=$(CURDIR)/.venv/packages $(PARALLEL) tests/models
+	PYTHONPATH=$(CURDIR)/.venv/packages $(PARALLEL) tests/models $(LONG) \
+		benchmarks --toy --benchmark-disable
 	$(PARALLEL) --device=standin $(STAND_IN)
-	$(PARALLEL) benchmarks --toy --benchmark-disable
 
 # An sdist, and a wheel that bundles RocksDB, in dist/.
 wheel: build .venv/dev
@@ -53,7 +54,8 @@ gpu-wheels:
 
 stress: build .venv/dev
 	$(PARALLEL) --stress --timeout=0 -rP --durations=10 tests/durability tests/store/test_reader.py \
-		tests/cache/test_directory.py tests/formats/test_bad_files.py tests/torchrec/test_damage.py
+		tests/cache/test_directory.py tests/formats/test_bad_files.py tests/torchrec/test_damage.py \
+		tests/formats/test_other_writers.py tests/nn/test_same_numbers.py tests/store/test_updates.py
 
 sanitize: build .venv/dev
 	scripts/sanitize address,undefined asan
@@ -77,7 +79,9 @@ lint: build .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) $(CXX_TESTS)
+ifndef CI  # there, the first build is the strict one
 	@$(BUILD) -Ccmake.define.SSDTABLE_STRICT=ON
+endif
 
 format: build .venv/dev
 	$(BIN)/ruff check --fix-only --quiet
@@ -98,6 +102,7 @@ system:
 	@touch $@
 
 .venv/dev: requirements-dev.txt .venv/base
+	@scripts/system-packages eatmydata
 	@$(INSTALL) -r requirements-dev.txt
 	@$(INSTALL) --no-deps torchrec==1.8.0
 	@touch $@

@@ -17,13 +17,16 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stress", action="store_true", help="run the durability tests at length")
+    parser.addoption("--stress", action="store_true", help="run the random tests at length")
     parser.addoption(
         "--device", default="cpu", choices=("cpu", "cuda", "standin"), help="for modules' caches"
     )
 
 
 def pytest_configure(config):
+    if config.getoption("--stress"):
+        settings.register_profile("stress", settings.get_profile("seeded"), max_examples=1000)
+        settings.load_profile("stress")
     if config.getoption("--device") == "standin":
         import_module("tests.support.stand_in").install()
 

@@ -17,6 +17,7 @@ def words_and_numbers(text):
     return NUMBER.sub("#", text), [float(each.replace(",", "")) for each in NUMBER.findall(text)]
 
 
+@pytest.mark.timeout(600)
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     checked = 0

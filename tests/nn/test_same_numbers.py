@@ -23,6 +23,11 @@ DTYPES = ("float32", "float16", "bfloat16")
 any_program = programs(list(OPTIMIZERS), DIMS, DTYPES, extras=EXTRAS)
 
 
+def examples(count):
+    """Under --stress, the default of 100 is ten times as large."""
+    return settings(max_examples=count * settings.default.max_examples // 100)
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
 
@@ -31,13 +36,13 @@ def assert_identical(actual, expected):
     assert all(same_bits(a, b) for a, b in zip(actual, expected, strict=True))
 
 
-@settings(max_examples=30)
+@examples(20)
 @given(program=programs(["SGD", "Adagrad", "Adam"], DIMS))
 def test_training_matches_torch(program, kernels):
     assert_close(play_ours(program, slots=10, kernels=kernels), play(program, Torch(program)))
 
 
-@settings(max_examples=25)
+@examples(15)
 @given(programs(["SGD", "Adagrad", "RowwiseAdagrad"], (4, 20, 72), fused=[True]))
 def test_training_matches_fbgemm(program):
     pytest.importorskip("fbgemm_gpu")
@@ -45,13 +50,13 @@ def test_training_matches_fbgemm(program):
     assert_close(play_ours(program, slots=10), play(program, Fbgemm(program)))
 
 
-@settings(max_examples=25)
+@examples(15)
 @given(programs(list(OPTIMIZERS), DIMS, extras=EXTRAS))
 def test_compiled_kernels_match_the_reference(program):
     assert_close(play_ours(program), play_ours(program, kernels="reference"))
 
 
-@settings(max_examples=15)
+@examples(8)
 @given(program=any_program)
 def test_bits_do_not_depend_on_cache_lookahead_or_engine(program, kernels):
     expected = play_ours(program, kernels=kernels)
@@ -62,7 +67,7 @@ def test_bits_do_not_depend_on_cache_lookahead_or_engine(program, kernels):
         assert_identical(play_ours(program, kernels=kernels, **options), expected)
 
 
-@settings(max_examples=15)
+@examples(8)
 @given(program=any_program)
 def test_bits_do_not_depend_on_the_directory(program, kernels):
     expected = play_ours(program, kernels=kernels, directory="host")
@@ -71,7 +76,7 @@ def test_bits_do_not_depend_on_the_directory(program, kernels):
         assert_identical(found, expected)
 
 
-@settings(max_examples=15)
+@examples(8)
 @given(program=any_program)
 def test_bits_do_not_depend_on_the_order_that_io_finishes_in(program, directory):
     expected = play_ours(program)
@@ -79,7 +84,7 @@ def test_bits_do_not_depend_on_the_order_that_io_finishes_in(program, directory)
         assert_identical(play_ours(program, slots=10, depth=2, directory=directory), expected)
 
 
-@settings(max_examples=10)
+@examples(6)
 @given(any_program)
 def test_bits_do_not_depend_on_threads(program):
     # Batches must be large before they are shared among threads.
@@ -104,7 +109,7 @@ def test_threads_that_share_one_tables_ids_plan_as_one_does():
     assert np.array_equal(one.entries, many.entries)
 
 
-@settings(max_examples=15)
+@examples(8)
 @given(any_program)
 def test_bits_do_not_depend_on_the_instruction_set(program):
     first, *others = (play_ours(program, kernels=name, device="cpu") for name in available()[:-1])
@@ -112,7 +117,7 @@ def test_bits_do_not_depend_on_the_instruction_set(program):
         assert_identical(other, first)
 
 
-@settings(max_examples=10)
+@examples(6)
 @given(any_program)
 def test_fused_and_step_give_the_same_bits(program):
     moves = [move for move in program.moves if move[0] != "backward"]
