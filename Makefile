@@ -8,10 +8,11 @@ CXX_TESTS := $(shell find tests -name '*.cc')
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 BUILD := $(INSTALL) --no-build-isolation --no-deps -Cbuild-dir=build/release --editable . \
 	-Ccmake.define.SSDTABLE_EMULATOR=ON
-# torch's idle threads would otherwise spin on the other workers' cores. eatmydata skips the wait
-# for each sync, which no test can see: the tests of power cuts simulate the disk.
-PARALLEL := OMP_WAIT_POLICY=PASSIVE eatmydata $(BIN)/pytest \
-	--numprocesses=auto --maxprocesses=8 --dist=worksteal
+# torch's idle threads would otherwise spin on the other workers' cores.
+PARALLEL := env OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+# eatmydata skips the wait for each sync, as the tests of power cuts simulate the disk anyway.
+# `make stress` keeps the waits, so that its kills also fall inside them.
+UNSYNCED := eatmydata $(PARALLEL)
 # What `make test` leaves to `make test-long`: other packages, whole programs, crashes and damage.
 LONG := tests/durability tests/examples tests/fbgemm tests/torchrec tests/transformers \
 	tests/cache/test_memory.py tests/formats/test_resuming.py tests/nn/test_replicas.py
@@ -28,14 +29,14 @@ demo: build
 	$(BIN)/python examples/train_dlrm.py
 
 test: build .venv/dev
-	$(PARALLEL) $(addprefix --ignore=,$(LONG))
+	$(UNSYNCED) $(addprefix --ignore=,$(LONG))
 
 # The packages of tests/models are installed apart from the environment.
 test-long: build .venv/models
 	@scripts/system-packages fio
-	PYTHONPATH=$(CURDIR)/.venv/packages $(PARALLEL) tests/models $(LONG) \
+	PYTHONPATH=$(CURDIR)/.venv/packages $(UNSYNCED) tests/models $(LONG) \
 		benchmarks --toy --benchmark-disable
-	$(PARALLEL) --device=standin $(STAND_IN)
+	$(UNSYNCED) --device=standin $(STAND_IN)
 
 # An sdist, and a wheel that bundles RocksDB, in dist/.
 wheel: build .venv/dev
