@@ -271,6 +271,19 @@ def defaults(folder):
         assert [bool(re.match(message, each)) for each in said] == [True] * bool(message), said
 
 
+def two_classes_of_one_rule(folder):
+    module, rules = bags("ab"), (torch.optim.SGD, torchrec.optim.SGD)
+    for rule, weight in zip(rules, module.parameters(), strict=True):
+        _apply_optimizer_in_backward(rule, [weight], {})
+    model = shard(module, folder, tables=["a", "b"])
+    before = out(model, "ab", ids=(3,))
+    before.sum().backward()
+    moved = (before - out(model, "ab", ids=(3,))).detach().cpu()
+    expected = torch.tensor([[0.001, 0.01]]).repeat_interleave(DIM, 1)
+    torch.testing.assert_close(moved, expected)
+    plugin.close(model, commit=False)
+
+
 def out_of_range(folder):
     """The owner raises before the exchange of outputs, so the test stops short of that."""
     cases = [(ROWS, torch.int64), (1001, torch.int32), (2**62 + 1, torch.int64)]
@@ -315,4 +328,5 @@ def test_at_two_ranks(ranks, tmp_path):
 
 
 def test_at_one_rank(ranks, tmp_path):
-    ranks(1, each_case, tmp_path, [managed_collision, evaluated, defaults, other_modules])
+    cases = [managed_collision, evaluated, defaults, two_classes_of_one_rule, other_modules]
+    ranks(1, each_case, tmp_path, cases)

@@ -30,6 +30,7 @@ from ssdtable.store import Normal, Uniform
 from ssdtable.store.init import Init
 from ssdtable.store.spread import hashes_of_shard
 from ssdtable.torchrec import frozen, virtual
+from ssdtable.torchrec.defaults import class_defaults
 from ssdtable.torchrec.kernel import Kernel, as_tensor, optimizer_of
 from ssdtable.torchrec.rank import Declared, Rank
 from ssdtable.torchrec.raw_ids import Router
@@ -225,14 +226,17 @@ class _Sharded(ShardedEmbeddingModule):  # type: ignore[misc]
         infos = super().create_grouped_sharding_infos(*arguments, **named)
         for info in chain(*infos.values()):
             name, weight = info.embedding_config.name, info.param
-            if self.is_on_ssd(name):  # raw ids are spread by their hashes, over any number of ranks
-                info.embedding_config.total_num_buckets = None
+            chosen = _optimizer_class(weight)
             if not weight.requires_grad:
                 frozen.set_apart(info)
                 self._frozen |= {name} - self._declared.keys()
             elif info.param_sharding.compute_kernel != EmbeddingComputeKernel.DENSE.value:
-                chosen = _optimizer_class(weight)
                 self._rank.defaults.note(name, self.is_on_ssd(name), chosen, info.fused_params)
+            if self.is_on_ssd(name):
+                # Raw ids are spread by their hashes, over any number of ranks.
+                info.embedding_config.total_num_buckets = None
+                # Only tables whose classes have the same defaults may share a kernel.
+                info.fused_params = {**class_defaults(chosen), **(info.fused_params or {})}
         return infos
 
     def _shardings(self) -> Mapping[str, Any]:

@@ -30,7 +30,6 @@ from ssdtable.store import upkeep
 from ssdtable.store.fields import Field
 from ssdtable.store.inspection import step_of
 from ssdtable.torchrec.bounds import check_range
-from ssdtable.torchrec.defaults import class_defaults
 from ssdtable.torchrec.rank import Declared, Rank, Request
 from ssdtable.torchrec.records import Placed
 from ssdtable.torchrec.tensors import Offsets, TableTensor, VirtualTensor
@@ -182,8 +181,7 @@ def _warn(message: str) -> None:
 
 
 def _arguments(fused_params: Mapping[str, Any], chosen: type | None) -> dict[str, Any]:
-    """TorchRec drops the defaults of a class given to `apply_optimizer_in_backward`."""
-    given = {"optimizer": EmbOptimType.EXACT_SGD, **class_defaults(chosen), **fused_params}
+    given = {"optimizer": EmbOptimType.EXACT_SGD, **fused_params}
     if chosen and (refused := next(filter(given.get, _REFUSED), None)):
         raise UnsupportedError(f"a table's fused optimizer has no {refused}; leave it out")
     if given.get("kv_zch_params"):
