@@ -135,6 +135,14 @@ def test_weights_without_values_are_neither_published_nor_refreshed(layer, both)
     assert server.users(IDS[0, 0]).item() == 1
 
 
+def test_a_dtype_that_safetensors_lacks_is_refused_by_its_key(both):
+    trainer, publish, server = both
+    trainer.register_buffer("phase", torch.zeros(2, dtype=torch.complex128))
+    with pytest.raises(TypeError, match=r'"phase" .* is complex128, which safetensors cannot'):
+        publish(2)
+    assert (ssdtable.refresh(server), server()) == (True, {1})
+
+
 def test_dense_weights_must_be_a_safetensors_file(tmp_path):
     torch.save({"bias": torch.ones(1)}, file := tmp_path / "weights.pt")
     with Store.create(None) as store, pytest.raises(BadFileError, match=r"weights\.pt"):

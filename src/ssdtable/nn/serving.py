@@ -1,6 +1,7 @@
 """Publishes a whole model, and keeps a serving copy of it up to date."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -81,10 +82,24 @@ def _dense(model: nn.Module) -> dict[str, Tensor]:
             raise InvalidTypeError(
                 f'"{key}" in the state_dict is not a dense tensor, so safetensors cannot hold it'
             )
+        if not _safetensors_has(value.dtype):
+            raise InvalidTypeError(
+                f'"{key}" in the state_dict is {str(value.dtype).removeprefix("torch.")}, which '
+                "safetensors cannot hold; convert it, or make it a buffer with persistent=False"
+            )
         if is_lazy(value) or value.is_meta:
             way = "run a forward pass" if is_lazy(value) else "move it off the meta device"
             raise InvalidValueError(f'"{key}" in the state_dict has no values yet; {way} first')
     return found
+
+
+@cache
+def _safetensors_has(dtype: torch.dtype) -> bool:
+    try:
+        safetensors.torch.save({"sample": torch.empty(1, dtype=dtype, device="cpu")})
+    except KeyError:
+        return False
+    return True
 
 
 def _prepare(model: nn.Module, file: Path | None) -> Callable[[], object]:
