@@ -39,7 +39,7 @@ def test_it_predicts_real_training(depth, plan, tmp_path):
         assert stats.hit_rate == pytest.approx(size["hit_rate"], abs=0.02)
         assert stats.rows_read / 60 == pytest.approx(size["reads_per_step"], rel=0.1, abs=1)
         assert stats.rows_written / 60 == pytest.approx(size["writes_per_step"], rel=0.1, abs=1)
-        row_bytes = 57 * 4096 / (75 * 54)  # a page is padded after 75 entries of 54 bytes
+        row_bytes = 8 * 4 + 4 + 4  # the write ratio already counts keys and padding
         daily = size["writes_per_step"] * row_bytes * 6 * 86400
         assert size["ssd_bytes_per_day"] == pytest.approx(daily)
 

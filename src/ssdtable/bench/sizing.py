@@ -13,7 +13,6 @@ from ssdtable.cache import budget
 from ssdtable.optim import Optimizer
 from ssdtable.runtime.features import Features
 from ssdtable.store import Table
-from ssdtable.store.transfers import disk_bytes
 
 _SIZES = 8
 _SECONDS_A_DAY = 86400
@@ -79,6 +78,5 @@ class Sizing:
             "distinct_hit_rate": 1 - counters.distinct_misses / counters.distinct,
             "reads_per_step": (fetched - self.distinct) / self.steps,
             "writes_per_step": written / self.steps,
-            "ssd_bytes_per_day": per_second
-            * disk_bytes(_SECONDS_A_DAY, 1 + self._need.record_bytes),
+            "ssd_bytes_per_day": per_second * _SECONDS_A_DAY * self._need.record_bytes,
         }

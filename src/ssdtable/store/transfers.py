@@ -10,7 +10,7 @@ from ssdtable.store.bulk import assembling
 from ssdtable.store.bulk.assembling import Area, Block
 from ssdtable.store.bulk.init import bulk_init, check_bulk_init
 from ssdtable.store.bulk.load import PIECE_BYTES, Loader, load_budget
-from ssdtable.store.bulk.staging import Job, disk_bytes, staged
+from ssdtable.store.bulk.staging import Job, staged
 from ssdtable.store.rows import blocks, known
 from ssdtable.store.rows.blocks import Columns
 from ssdtable.store.store import Store, workspace_of
@@ -24,7 +24,6 @@ __all__ = [
     "Job",
     "Loader",
     "check_bulk_init",
-    "disk_bytes",
 ]
 
 _CHUNK_BYTES = 24 * MIB
