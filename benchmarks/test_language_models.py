@@ -14,7 +14,7 @@ pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 TIMES_MEMORY, IN_RAM_BYTES, TOKENS = 1.2, 2 << 30, 128
-OURS, IN_RAM, WITHOUT = "ssdtable", "transformers, table in RAM", "transformers, next to no table"
+OURS, IN_RAM, WITHOUT = "ssdtable", "transformers, table in RAM", "transformers, with a tiny table"
 
 
 def under(figure, target, unit, digits):
@@ -69,7 +69,7 @@ def test_opening_and_decoding(benchmark, folder, scale, page):
             for name, each in results.items()
         ),
         (
-            "ssdtable, beyond next to no table; its tokens ÷ those with the table in RAM",
+            "ssdtable against its targets",
             "",
             under(ours.seconds_to_open.median - without.seconds_to_open.median, 2, "s", 2),
             under(ours.mib_when_open.median - without.mib_when_open.median, 300, "MiB", 0),

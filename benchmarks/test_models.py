@@ -43,12 +43,11 @@ def test_a_whole_dlrm_step(benchmark, folder, scale, page):
         "fbgemm": partial(step_seconds, theirs, scale.steps(20)),
     }
     times, stats = interleave(benchmark, 4 * scale.rounds, contestants), module.stats()
-    wear = stats.bytes_written / max(1, stats.rows_written * 130 * 4)
     page.table(
         "dlrm",
         ("Tables", "ms a step", "Speed ÷ FBGEMM's"),
         (
-            f"ssdtable: hit rate {stats.hit_rate:.1%}; bytes written ÷ written back, {wear:.1f}",
+            f"ssdtable, with a hit rate of {stats.hit_rate:.1%}",
             times["ssdtable"].show(1e-3, mean=True),
             at_least(times["fbgemm"].mean / times["ssdtable"].mean, 0.9),
         ),

@@ -168,7 +168,7 @@ def test_publishing(benchmark, folder, scale, page):
         ("Publishing", "Seconds", "Bytes"),
         ("The first time", f"{first[0]:.1f}", f"On disk ÷ raw float32: {at_most(share, 0.33)}"),
         (
-            "After 1% of rows changed, the most before a compaction",
+            "An update of 1% of the rows: the median time, and the most bytes without compacting",
             f"{np.median(times):.1f}",
             f"Written, as a % of the first time's: {at_most(percents[:-1].max(), 3)}",
         ),
@@ -176,13 +176,13 @@ def test_publishing(benchmark, folder, scale, page):
             f"The mean of {len(times)} such updates, the last of which compacts and writes "
             f"{percents[-1]:.0f}%",
             f"{times.mean():.1f}",
-            f"The same: {at_most(percents.mean(), 3)}",
+            f"Written, as a % of the first time's: {at_most(percents.mean(), 3)}",
         ),
     )
     ratios = {"before": at_most(reads["before"].median / reads["after"].median, 1.3), "after": ""}
     page.table(
         "publish-backlog",
-        ("That compaction", "MB on disk", "ms to read 2,000 random rows", "Ratio"),
+        ("Around the update that compacts", "MB on disk", "ms to read 2,000 random rows", "Ratio"),
         *(
             (f"Just {name}", f"{sizes[name] / 1e6:.0f}", reads[name].show(1e-3, 1), ratios[name])
             for name in sizes
