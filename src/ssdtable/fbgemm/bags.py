@@ -153,6 +153,7 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
 
     @property
     def current_device(self) -> torch.device:
+        """The cache and the output are on this device."""
         return self.tables.device
 
     def _batch(
@@ -171,6 +172,7 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         forward_stream: object = None,
         batch_size_per_feature_per_rank: Sizes | None = None,
     ) -> None:
+        """Starts reading a later batch's rows. Calling it is optional, and changes no result."""
         self.tables.prefetch(*self._batch(indices, offsets, batch_size_per_feature_per_rank))
 
     @eager
@@ -185,6 +187,7 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
+        """Looks a batch up, in FBGEMM's layout. The backward pass then updates its rows."""
         if vbe_output is not None or vbe_output_offsets is not None:
             raise UnsupportedError("vbe_output is not supported; copy the result into it")
         if weights is not None and per_sample_weights is None:
@@ -221,10 +224,12 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         self.store.snapshot(next(each for each in names if each not in taken))
 
     def set_learning_rate(self, lr: float) -> None:
+        """Sets the learning rate of all the tables."""
         for group in self._rule.param_groups:
             group["lr"] = real("lr", float(lr), 0)
 
     def get_learning_rate(self) -> float:
+        """Returns the learning rate, which all the tables share."""
         return float(self._rule.param_groups[0]["lr"])
 
     def split_embedding_weights(
@@ -246,11 +251,13 @@ class SSDTableBatchedEmbeddingBags(torch.nn.Module):
         return list(weights.values()), [each.ids for each in weights.values()], counts, None
 
     def debug_split_embedding_weights(self) -> list[Tensor]:
+        """Returns a copy of each whole table, so the tables must fit in memory."""
         return [weights.full_tensor() for weights in self.split_embedding_weights()[0]]
 
     def split_optimizer_states(
         self, sorted_id_tensor: object = None, no_snapshot: bool = True, should_flush: bool = False
     ) -> list[list[Tensor]]:
+        """Returns the same tensors as `get_optimizer_state`, in a list for each table."""
         return [
             list(state.values())
             for state in self.get_optimizer_state(sorted_id_tensor, no_snapshot)

@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 
 
 class Embedding(SingleTable):
-    """Looks rows up by id. It takes the arguments of `torch.nn.Embedding`, and the keywords of
-    `SingleTable` and `TableModule`. `dtype` is that of the stored rows, and `sparse` has no effect.
+    """Looks rows up by id. It takes the arguments of `torch.nn.Embedding`.
+
+    `dtype` is that of the stored rows, and `sparse` has no effect. The keyword `optimizer` is
+    required. The base classes `TableModule` and `SingleTable` describe it and the other keywords,
+    such as `path` and `cache`.
     """
 
     def __init__(
@@ -75,8 +78,8 @@ class Embedding(SingleTable):
     def tied_to(cls, module: SingleTable) -> Self:
         """Returns a module that looks rows up in the table of another, such as a bag.
 
-        The two have one cache, one anchor and one optimizer. Closing or moving one does the same to
-        the other.
+        The two have one cache and one optimizer, and are frozen together. Closing or moving one
+        does the same to the other.
         """
         return twin_of(module, cls)
 

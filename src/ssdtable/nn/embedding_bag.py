@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 
 
 class EmbeddingBag(SingleTable):
-    """Pools bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`, and the keywords of
-    `SingleTable` and `TableModule`. `dtype` is that of the stored rows, and `sparse` has no effect.
+    """Pools bags of rows. It takes the arguments of `torch.nn.EmbeddingBag`.
+
+    `dtype` is that of the stored rows, and `sparse` has no effect. The keyword `optimizer` is
+    required. The base classes `TableModule` and `SingleTable` describe it and the other keywords,
+    such as `path` and `cache`.
     """
 
     def __init__(

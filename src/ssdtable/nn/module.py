@@ -265,7 +265,7 @@ class TableModule(VisitedModule):
         """Commits, unless `commit` is false, and frees the cache.
 
         It also closes the store, if the module opened that itself. One that was given as `store=`
-        stays open, as does one that `offload` opened for a model around the module.
+        stays open. So does the store of a model from `offload`, which `store_of(model)` returns.
         """
         store, commit = self.store, commit and self._groups.handle.is_open
         if self._groups.closed:
@@ -431,7 +431,11 @@ def give_store_to(module: TableModule) -> None:
 
 
 def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
-    """Returns `model.parameters()` without the tables' anchors, for the dense optimizer."""
+    """Returns the parameters of the model's layers in memory, for one of torch's optimizers.
+
+    It leaves out each table's anchor, which is the Parameter of one element that stands for the
+    table in `model.parameters()`.
+    """
     tables = [module for module in model.modules() if isinstance(module, TableModule)]
     anchors = {anchor for module in tables for anchor in module._anchors()}  # noqa: SLF001
     return [parameter for parameter in model.parameters() if parameter not in anchors]

@@ -98,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns its settings. The rows' state is in the store, so an anchor's entry is empty."""
+        """Returns its settings. The rows' state is in the store, so each table's entry is empty."""
         # torch's distributed checkpoint requires an entry for every parameter.
         saved = super().state_dict()
         for group in saved["param_groups"]:

@@ -19,8 +19,8 @@ def combine(*optimizers: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Returns one optimizer that steps all of these, for trainers that take only one.
 
     Its param groups and state are theirs, so a scheduler on it reaches them all. A closure that is
-    passed to its `step` goes only to the first optimizer. If one of torch's optimizers holds the
-    anchors of these tables, as it does when made from `model.parameters()`, they are taken out.
+    passed to its `step` goes only to the first optimizer. One of torch's optimizers may be made
+    from all of `model.parameters()`. It then loses the Parameters that stand for these tables.
     """
     if not optimizers:
         raise InvalidValueError("combine() needs at least one optimizer")

@@ -12,7 +12,8 @@ class Stats:
     """Says what a module's cache has done, and how much memory it uses now.
 
     The counts start when the module is made, and again at each `reset_stats()`. A row that had to
-    be fetched is a miss, even if prefetching fetched it in time.
+    be fetched is a miss, even if prefetching fetched it in time. The manual's Training page
+    describes each field, under Statistics.
     """
 
     hit_rate: float  #: the share of lookups whose row was cached

@@ -43,7 +43,10 @@ def dtype_name(dtype: DTypeLike | torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class Shard:
-    """Marks a table as a block of the table named `of`, whose initial rows it then shares."""
+    """Marks a table as a block of the table named `of`, whose initial rows it then shares.
+
+    The block starts at row `row_offset` and column `column_offset` of that table.
+    """
 
     of: str
     row_offset: int = 0
