@@ -22,7 +22,7 @@ STAND_IN := tests/gpu tests/kernels tests/optim tests/nn/test_pooling.py tests/n
 	-k 'not precision and not frequent and not rewrite_nothing'
 
 .PHONY: demo wheel test-wheel test stress sanitize fuzz bench lint format build system clean
-.PHONY: test-long test-gpu bench-gpu gpu-wheels
+.PHONY: test-long test-oldest test-gpu bench-gpu gpu-wheels
 .NOTPARALLEL:
 
 demo: build
@@ -37,6 +37,10 @@ test-long: build .venv/models
 	PYTHONPATH=$(CURDIR)/.venv/packages $(UNSYNCED) tests/models $(LONG) \
 		benchmarks --toy --benchmark-disable
 	$(UNSYNCED) --device=standin $(STAND_IN)
+
+test-oldest: system
+	@scripts/system-packages eatmydata
+	scripts/test-oldest
 
 # An sdist, and a wheel that bundles RocksDB, in dist/.
 wheel: build .venv/dev
