@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import ssdtable
 from ssdtable import optim
 from ssdtable.errors import SsdtableWarning
+from tests.support.directories import cache_bytes
 
 ROWS = 120
 SEED = 5
@@ -147,9 +148,9 @@ class Ours(Player):
         self.folder = tempfile.TemporaryDirectory()
         self.depth = depth
         if slots:  # about that many for each feature
-            beside = 48 if options.setdefault("directory", "host") == "host" else 128
-            record = [12 * program.tables[t].dim + beside for t in program.feature_tables]
-            options["cache"] = slots * sum(record)
+            directory = options.setdefault("directory", "host")
+            records = [12 * program.tables[t].dim + 4 for t in program.feature_tables]  # Adam's
+            options["cache"] = sum(cache_bytes(directory, slots, each) for each in records)
         self.options = options
         self._open()
 
